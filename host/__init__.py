@@ -1,0 +1,1 @@
+"""What a person drives: data sets, training, evolution, reports and the command line."""

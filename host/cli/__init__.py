@@ -1,0 +1,20 @@
+"""The command line."""
+
+import typer
+
+from spikerig.host.cli import learning
+
+app = typer.Typer(
+    help="What you train is what runs, spike for spike, or we name the first neuron that differs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for function in (learning.demo, learning.train, learning.evolve):
+    app.command()(function)
+
+
+def main() -> None:
+    """Run the `spikerig` command."""
+    app(prog_name="spikerig")

@@ -1,0 +1,54 @@
+"""What each chip's numbers and cores can hold."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from spikerig.models.arrays import Array
+from spikerig.models.errors import InputError
+from spikerig.models.populations import LIF
+from spikerig.models.ranges import DECAY_UNIT, Range
+
+# Loihi's LIF neuron, as Lava's fixed-point models have it.
+ACTIVATION_UNIT = 64  # the synaptic sum and the threshold are shifted left by 6
+WEIGHT_EXPONENT = 7  # that shift, and one more because signed weights are even
+MAX_WEIGHT_EXPONENT = WEIGHT_EXPONENT + 7
+BIAS_MANTISSA_MAX = 2**12 - 1
+BIAS_EXPONENT_MAX = 7
+BIAS_MAX = BIAS_MANTISSA_MAX << BIAS_EXPONENT_MAX
+SYNAPSE_DELAY_MAX = 63
+
+
+@dataclass(frozen=True)
+class Chip:
+    """A chip that networks can be quantised for."""
+
+    name: str
+    graded_spikes: bool
+
+
+CHIPS = {
+    chip.name: chip for chip in (Chip("loihi1", graded_spikes=False), Chip("loihi2", graded_spikes=True))
+}
+
+
+def find_chip(name: str) -> Chip:
+    """Look a chip up by name."""
+    if name not in CHIPS:
+        raise InputError(f"There is no chip '{name}'. There are: {', '.join(CHIPS)}.")
+    return CHIPS[name]
+
+
+def split_bias(bias: Array) -> tuple[Array, Array]:
+    """Return the 13-bit mantissas and the exponents that come nearest to `bias`."""
+    needed = np.ceil(np.log2(np.maximum(np.abs(bias) / BIAS_MANTISSA_MAX, 1)))
+    exponent = np.minimum(needed, BIAS_EXPONENT_MAX)
+    mantissa = np.clip(np.rint(bias / 2**exponent), -BIAS_MANTISSA_MAX, BIAS_MANTISSA_MAX)
+    return mantissa.astype(np.int32), exponent.astype(np.int32)
+
+
+def can_forget(lif: LIF, current: Range) -> bool:
+    """Tell whether the chip's strongest decay, which keeps 1/4096, wipes every voltage that `lif` can hold."""
+    return bool(max(lif.threshold.max(), -current.low - lif.voltage_bias.min()) < DECAY_UNIT)

@@ -1,0 +1,233 @@
+"""Turn a float network into an integer one for a chip.
+
+Each population gets one gain: the number of integer units in a float unit. It is as large as the weights'
+bits allow, and is lowered until the current, the biases, the threshold and the payload provably fit.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from spikerig.models import chips
+from spikerig.models.arrays import Array, as_count
+from spikerig.models.errors import InputError, UnsupportedError
+from spikerig.models.network import Network
+from spikerig.models.populations import LIF, Graded, Input, Population, emits_spikes
+from spikerig.models.projections import Projection
+from spikerig.models.ranges import DECAY_UNIT, STATE_MAX, Range, drive_bounds, output_range, state_range
+
+# A graded unit that feeds others keeps to this, so that their sums have room in 24 bits.
+_HIDDEN_PAYLOAD_MAX = 2**9
+_TOLERANCE = 1e-9
+
+
+def quantize(
+    net: Network,
+    chip: str = "loihi2",
+    bits: int = 8,
+    *,
+    input_bits: int = 6,
+    clip: Mapping[str, float] | None = None,
+) -> Network:
+    """Return the integer network that runs `net` on `chip`, with signed weights of `bits` bits.
+
+    An input of values is rounded to `2**input_bits` levels; more levels leave less room for the first
+    layer's weights. `clip` gives, for any population, the float weight that maps to the largest integer one.
+    By default that is its largest weight.
+    """
+    if net.integer:
+        raise InputError("The network is already an integer one: quantise its float form.")
+    top = 2 ** (as_count(bits, "bits", 2, 8) - 1) - 1
+    levels = 2 ** as_count(input_bits, "input_bits", 1, 16) - 1
+    clip = {name: limit for name, limit in (clip or {}).items() if net[name]}
+    graded = [name for name, population in net.populations.items() if not emits_spikes(population)]
+    if not chips.find_chip(chip).graded_spikes and graded:
+        raise UnsupportedError(f"{chip} sends only binary spikes, but '{graded[0]}' is graded: use loihi2.")
+
+    populations: dict[str, Population] = {}
+    projections: list[Projection] = []
+    gains = dict.fromkeys(net.lifs, 1.0)  # of what each population emits
+    ranges = dict.fromkeys(net.lifs, Range(0, 1))
+    feeding = {projection.source for projection in net.projections}
+    for name in [*(n for n in net.sources_first() if n not in net.lifs), *net.lifs]:
+        population: Population = net[name]
+        incoming: Sequence[Projection] = ()
+        if isinstance(population, Input):
+            gains[name] = _input_gain(population, levels)
+            population = replace(population, scale=population.scale * gains[name])
+        else:
+            layer = _Layer(
+                population, net.incoming[name], gains, ranges, top, clip.get(name), name in feeding
+            )
+            population, incoming = layer.fit(name)
+            gains.setdefault(name, population.gain)
+        populations[name] = population
+        projections += incoming
+        ranges[name] = output_range(population, incoming, ranges, integer=True)
+    return replace(net, populations=populations, projections=projections, integer=True)
+
+
+def _input_gain(port: Input, levels: int) -> float:
+    """Spread the range over the levels. Where it has fewer whole numbers than that, keep each exact."""
+    if port.kind == "spikes" or port.low == port.high:
+        return 1.0
+    per_unit = levels / (port.high - port.low)
+    return (math.floor(per_unit) or (1 if port.counts else per_unit)) / float(port.scale.max())
+
+
+class _Layer:
+    """One population with its incoming projections, on its way to integers."""
+
+    def __init__(
+        self,
+        population: LIF | Graded,
+        incoming: Sequence[Projection],
+        gains: Mapping[str, float],
+        ranges: Mapping[str, Range],
+        top: int,
+        clip: float | None,
+        feeds_others: bool,
+    ) -> None:
+        self.population = _on_decay_grid(population) if isinstance(population, LIF) else population
+        self.incoming, self.ranges, self.top, self.feeds_others = incoming, ranges, top, feeds_others
+        self.base = chips.WEIGHT_EXPONENT if isinstance(population, LIF) else 0
+        # The float drive that one integer unit from the source causes, for a weight of 1.
+        self.units = [2.0**p.exponent / gains[p.source] for p in incoming]
+        peaks = [2.0**-p.exponent * clip if clip else _peak(p.weight) for p in incoming]
+        self.peaks = [peak * unit for peak, unit in zip(peaks, self.units, strict=True)]
+        self.step = None if clip else self._common_step()
+
+    def fit(self, name: str) -> tuple[LIF | Graded, list[Projection]]:
+        """Round at the finest gain at which nothing can overflow."""
+        gain = min(self._finest_gain(), self._largest_gain())
+        while True:
+            if self.step and (multiple := math.floor(gain * self.step / 2**self.base + _TOLERANCE)):
+                gain = multiple * 2**self.base / self.step
+            population, incoming = self._round_population(gain), self._round_weights(gain)
+            reach = state_range(population, drive_bounds(population.shape, incoming, self.ranges))
+            limit = _HIDDEN_PAYLOAD_MAX if self._is_hidden_sum(gain) else STATE_MAX
+            if reach.magnitude <= limit:
+                break
+            gain *= min(limit / reach.magnitude, 0.99)
+        if (
+            any(self.peaks)
+            and not any(p.weight.any() for p in incoming)
+            and any(p.weight.any() for p in self.incoming)
+        ):
+            raise UnsupportedError(
+                f"Every weight into '{name}' rounds to zero at the largest scale at which its threshold, its "
+                "biases and its worst-case current fit in the chip's registers."
+            )
+        if isinstance(population, LIF) and not chips.can_forget(population, reach):
+            population = replace(
+                population, voltage_decay=np.maximum(population.voltage_decay, 1 / DECAY_UNIT)
+            )
+        return population, incoming
+
+    def _is_hidden_sum(self, gain: float) -> bool:
+        return isinstance(self.population, Graded) and self.feeds_others and not self._is_exact(gain)
+
+    def _is_exact(self, gain: float) -> bool:
+        return self.step is not None and gain * self.step >= 2**self.base * (1 - _TOLERANCE)
+
+    def _is_memoryless(self) -> bool:
+        p = self.population
+        return isinstance(p, Graded) or not (p.voltage_decay.any() or p.current_decay.any())
+
+    def _common_step(self) -> float | None:
+        """Find a step of which every weight is a small multiple, as in joins, pools and gates."""
+        heads = [np.abs(p.weight.flat[:4096].astype(float)) for p in self.incoming]
+        if sum(len(np.unique(head)) for head in heads) > 2 * self.top + 2:
+            return None
+        sizes = [
+            np.unique(np.abs(p.weight * unit)) for p, unit in zip(self.incoming, self.units, strict=True)
+        ]
+        values = np.concatenate([[0.0], *sizes])
+        if not values.any():
+            return None
+        for largest in range(1, self.top + 1):
+            if _is_multiple(values, step := float(values.max()) / largest):
+                return step
+        return None
+
+    def _finest_gain(self) -> float:
+        """The gain at which the weights use all their bits, or at which whole weights are kept small."""
+        peaks = [peak for peak in self.peaks if peak]
+        if not peaks:
+            return math.inf
+        p = self.population
+        biases = [p.bias] if isinstance(p, Graded) else [p.voltage_bias, p.current_bias]
+        if self.step and self._is_memoryless() and all(_is_multiple(bias, self.step) for bias in biases):
+            return float(2**self.base / self.step)
+        # A projection with far larger weights than another takes a larger exponent.
+        headroom = 0 if self.step else min(math.floor(math.log2(max(peaks) / min(peaks))), 7)
+        return float(self.top * 2 ** (self.base + headroom) / max(peaks))
+
+    def _largest_gain(self) -> float:
+        """The gain at which the first of the population's own parameters fills its register."""
+        p = self.population
+        if isinstance(p, Graded):
+            registers = [(p.bias, STATE_MAX)]
+        else:
+            half = STATE_MAX // 2  # a voltage must be able to pass the threshold without saturating
+            registers = [(p.threshold, half), (p.reset_voltage, half), (p.voltage_bias, chips.BIAS_MAX)]
+            registers.append((p.current_bias, half))
+        limits = [most / _peak(values) for values, most in registers if values.any()]
+        return min(limits, default=math.inf if any(self.peaks) else 1.0)
+
+    def _round_weights(self, gain: float) -> list[Projection]:
+        rounded = []
+        for projection, unit, peak in zip(self.incoming, self.units, self.peaks, strict=True):
+            needed = math.log2(peak * gain / self.top) - _TOLERANCE if peak else 0
+            exponent = max(self.base, math.ceil(needed))
+            weight = np.rint(projection.weight * (unit * gain / 2**exponent))
+            weight = np.clip(weight, -self.top, self.top).astype(np.int16)
+            rounded.append(replace(projection, weight=weight, exponent=exponent))
+        return rounded
+
+    def _round_population(self, gain: float) -> LIF | Graded:
+        p, unit = self.population, chips.ACTIVATION_UNIT
+        if isinstance(p, Graded):
+            return replace(p, bias=np.rint(p.bias * gain), gain=gain)
+        mantissa, exponent = chips.split_bias(p.voltage_bias * gain)
+        # The chip tests v > 64 * vth, so '>=' takes the last multiple of 64 below the threshold.
+        nudge = -_TOLERANCE if p.inclusive else _TOLERANCE
+        threshold = p.threshold * gain / unit
+        threshold = np.floor(threshold + nudge * np.maximum(np.abs(threshold), 1)) * unit
+        if p.reset == "subtract" and p.inclusive:
+            threshold = np.rint(p.threshold * gain) - 1  # it is also the amount subtracted
+        return replace(
+            p,
+            threshold=threshold,
+            inclusive=False,
+            voltage_bias=mantissa << exponent,
+            current_bias=np.rint(p.current_bias * gain / unit) * unit,
+            reset_voltage=np.rint(p.reset_voltage * gain),
+            gain=gain,
+        )
+
+
+def _on_decay_grid(lif: LIF) -> LIF:
+    """Round the decays to 4096ths. A current with no memory passes its bias on to the voltage."""
+    current_decay = np.minimum(np.rint(lif.current_decay * DECAY_UNIT), DECAY_UNIT - 1) / DECAY_UNIT
+    moved = np.where(current_decay == 0, lif.current_bias, 0)
+    return replace(
+        lif,
+        voltage_decay=np.rint(lif.voltage_decay * DECAY_UNIT) / DECAY_UNIT,
+        current_decay=current_decay,
+        voltage_bias=lif.voltage_bias + moved,
+        current_bias=lif.current_bias - moved,
+    )
+
+
+def _peak(values: Array) -> float:
+    return max(float(values.max(initial=0)), -float(values.min(initial=0)))
+
+
+def _is_multiple(values: Array, step: float) -> bool:
+    ratio = values / step
+    return bool(np.abs(ratio - np.rint(ratio)).max() < 1e-5)

@@ -1,0 +1,1 @@
+"""Runs a network on this machine, and compares one backend with another."""

@@ -1,0 +1,181 @@
+"""A network compiled for the engine, and the state of a batch that runs on it."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from spikerig.models.arrays import Array
+from spikerig.models.network import Network
+from spikerig.sim.backend import Trace
+from spikerig.sim.engine import layout, neurons
+from spikerig.sim.engine.synapses import Synapses, compile_projection
+from spikerig.sim.signals import Signals, extent, signal_dtype
+
+# Applies synapses to rows of activity and drive, perhaps on several threads.
+Spread: TypeAlias = Callable[[Synapses, Array, Array], None]
+
+_NOTHING = np.empty((0, 0, 0))
+
+
+class Feed(NamedTuple):
+    """A projection from an earlier component."""
+
+    source: str
+    delay: int
+    synapses: Synapses
+
+
+class Component(NamedTuple):
+    """One population and its (rule, table), or several that form a cycle."""
+
+    names: Sequence[str]
+    kernel: tuple[neurons.Rule, Array] | neurons.Cycle
+
+
+class Program:
+    """Everything about a network that does not change from run to run."""
+
+    def __init__(self, net: Network) -> None:
+        self.shapes = {name: population.shape for name, population in net.populations.items()}
+        self.dtypes = {name: _compact_dtype(net, name) for name in net.populations}
+        self.drive_dtype = np.int32 if net.integer else np.float64
+        self.components: list[Component] = []
+        self.feeds: dict[str, list[Feed]] = {}
+        self.history: dict[str, int] = defaultdict(
+            int
+        )  # the steps of its past that each population must keep
+        self.last_use: dict[str, int] = {}
+        for names in net.components:
+            if names[0] not in net.inputs:
+                self._add(net, names)
+        self.widest = max(sum(net[name].size for name in names) for names in net.components)
+
+    def _add(self, net: Network, names: Sequence[str]) -> None:
+        for name in names:
+            outside = [p for p in net.incoming[name] if p.source not in names]
+            self.feeds[name] = [Feed(p.source, p.delay, compile_projection(net, p)) for p in outside]
+            for p in outside:
+                self.history[p.source] = max(self.history[p.source], p.delay)
+                self.last_use[p.source] = len(self.components)
+        if net.is_recurrent(names):
+            self.components.append(Component(names, _compile_cycle(net, names)))
+        else:
+            population = net.neurons[names[0]]
+            kernel = neurons.rule(population, net.integer), neurons.table(population)
+            self.components.append(Component(names, kernel))
+
+
+class Simulation:
+    """A batch on its way through time, starting from rest. If it `carries` its state, it can advance again."""
+
+    def __init__(self, program: Program, carries: bool, spread: Spread | None = None) -> None:
+        self.program, self.carries, self.now = program, carries, 0
+        self.spread: Spread = spread or (lambda synapses, x, drive: synapses(x, drive))
+        self.kept: dict[tuple[str, str], Array] = {}
+
+    def advance(self, signals: Signals, trace: Trace) -> None:
+        """Run the steps in `signals`, and fill in the arrays of `trace`."""
+        self.n_samples, self.n_steps = extent(signals)
+        shapes = self.program.shapes
+        # Each is (samples, steps, size), with one step only if it is constant in time.
+        self.activity: Signals = {}
+        self.timelines: Signals = {}
+        for name, x in signals.items():
+            self._emit(name, layout.to_engine(x[:, :1] if x.strides[1] == 0 else x, shapes[name]))
+        for i, component in enumerate(self.program.components):
+            voltages = self._run(component, trace.voltages.keys())
+            for name in component.names:
+                for recorded, computed in zip(trace, (self.activity, voltages), strict=True):
+                    if name in recorded:
+                        recorded[name][...] = layout.from_engine(computed[name], shapes[name])
+            # Freed memory is reused at once, while it is still in the cache.
+            self.activity = {k: x for k, x in self.activity.items() if self.program.last_use.get(k, 0) > i}
+        self.now += self.n_steps
+
+    def _run(self, component: Component, with_voltages: Collection[str]) -> Signals:
+        names, kernel = component
+        drives = [self._drive(name) for name in names]
+        bounds = (
+            np.cumsum([0, *(drive.shape[2] for drive in drives)]) if names[1:] else (0, drives[0].shape[2])
+        )
+        shape = (self.n_samples, self.n_steps, bounds[-1])
+        voltages = np.empty(shape) if any(name in with_voltages for name in names) else _NOTHING
+        if isinstance(kernel, neurons.Cycle):
+            drive = np.concatenate([self._in_time(x) for x in drives], axis=2, dtype=np.float64)
+            depth = int(kernel.targets.max(initial=0)) // shape[2] + 1
+            state = self._kept(names[0], "state", (3, shape[2]))
+            pending = self._kept(names[0], "pending", (depth * shape[2],))
+            out = np.empty(shape, np.result_type(*(self.program.dtypes[name] for name in names)))
+            neurons.recur(kernel, self.now, state, pending, np.ascontiguousarray(drive), out, voltages)
+        else:
+            rule, table = kernel
+            state = (
+                self._kept(names[0], "state", (3, shape[2])) if self.carries and not rule.graded else _NOTHING
+            )
+            out = np.empty(drives[0].shape if rule.graded else shape, self.program.dtypes[names[0]])
+            neurons.feed_forward(rule, table, state, drives[0], out, voltages)
+        parts = {name: slice(bounds[i], bounds[i + 1]) for i, name in enumerate(names)}
+        for name, part in parts.items():
+            self._emit(name, out[..., part])
+        return {name: voltages[..., part] for name, part in parts.items()}
+
+    def _drive(self, name: str) -> Array:
+        """Sum what earlier components send to a population."""
+        feeds = self.program.feeds[name]
+        arriving = [self._delayed(feed.source, feed.delay) for feed in feeds]
+        n_steps, size = max((x.shape[1] for x in arriving), default=1), math.prod(self.program.shapes[name])
+        drive = np.zeros((self.n_samples, n_steps, size), self.program.drive_dtype)
+        for feed, x in zip(feeds, arriving, strict=True):
+            x = x if x.shape[1] == n_steps else np.repeat(x, n_steps, axis=1)
+            self.spread(feed.synapses, x.reshape(-1, x.shape[2]), drive.reshape(-1, size))
+        return drive
+
+    def _emit(self, name: str, x: Array) -> None:
+        self.activity[name] = x = np.ascontiguousarray(x, self.program.dtypes[name])
+        if depth := self.program.history.get(name):
+            past = self._kept(name, "past", (depth, x.shape[2]), x.dtype)
+            self.timelines[name] = np.concatenate([past, self._in_time(x)], axis=1)
+            past[...] = self.timelines[name][:, -depth:]
+
+    def _delayed(self, name: str, delay: int) -> Array:
+        if not delay:
+            return self.activity[name]
+        return np.ascontiguousarray(self.timelines[name][:, -delay - self.n_steps : -delay])
+
+    def _in_time(self, x: Array) -> Array:
+        return np.broadcast_to(x, (self.n_samples, self.n_steps, x.shape[2]))
+
+    def _kept(self, name: str, what: str, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Array:
+        if (name, what) not in self.kept:
+            self.kept[name, what] = np.zeros((self.n_samples, *shape), dtype)
+        return self.kept[name, what]
+
+
+def _compact_dtype(net: Network, name: str) -> DTypeLike:
+    fits_a_byte = net.integer and net.ranges[name].low >= 0 and net.ranges[name].high <= 255
+    return np.uint8 if fits_a_byte else signal_dtype(net, name)
+
+
+def _compile_cycle(net: Network, names: Sequence[str]) -> neurons.Cycle:
+    populations = [net.neurons[name] for name in names]
+    bounds = np.cumsum([0, *(population.size for population in populations)])
+    first = dict(zip(names, bounds, strict=False))
+    inside = [p for name in names for p in net.incoming[name] if p.source in names]
+    synapses = [(p, layout.fan_out(net, p).tocoo()) for p in inside]
+    sources = np.concatenate([first[p.source] + matrix.col for p, matrix in synapses])
+    targets = np.concatenate([p.delay * bounds[-1] + first[p.target] + matrix.row for p, matrix in synapses])
+    by_source = np.argsort(sources, kind="stable")
+    return neurons.Cycle(
+        np.array([neurons.rule(population, net.integer) for population in populations]),
+        bounds,
+        np.concatenate([neurons.table(population, whole=True) for population in populations], axis=1),
+        np.searchsorted(sources[by_source], np.arange(bounds[-1] + 1)),
+        targets[by_source],
+        np.concatenate([matrix.data for _, matrix in synapses])[by_source],
+    )

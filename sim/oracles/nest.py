@@ -1,0 +1,255 @@
+"""NEST as an oracle, on its stock `iaf_psc_delta` and `iaf_psc_exp` neurons.
+
+NEST's neurons cannot send graded values, so it runs one component at a time, and spike generators pass on
+what it computed before. What it cannot run freely, it replays: see `docs/conformance.md`.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from spikerig.models.arrays import Array, per_neuron
+from spikerig.models.errors import UnsupportedError
+from spikerig.models.network import Network
+from spikerig.models.passes import Timing, cut, isolate, retime
+from spikerig.models.populations import LIF, Graded
+from spikerig.models.ranges import STATE_MAX
+from spikerig.sim import progress
+from spikerig.sim.backend import Backend, Replay, Trace, empty_trace, run_in_stages
+from spikerig.sim.oracles.bounds import follow
+from spikerig.sim.signals import Signals, extent
+
+_OUT_OF_REACH = 1e300
+_LEAD = 3  # NEST's time at step 0 of an input: it takes no spike at time 0, and a bias must be sent 2 ahead
+
+
+class Nest(Backend):
+    """Runs in NEST's one global kernel, which it resets. One step is one millisecond there."""
+
+    name = "nest"
+    max_synapses = 15_000_000
+
+    def missing(self) -> str | None:
+        if find_spec("nest"):
+            return None
+        return "NEST is not installed: pip install nest-simulator, or take it from conda-forge where that has no wheel."
+
+    def obstacles(self, net: Network) -> list[str]:
+        return [reason for stage in _stages(net) for reason in _obstacles(stage)]
+
+    def run(self, net: Network, signals: Signals, record: Sequence[str], voltages: bool) -> Trace:
+        return run_in_stages(self, _stages(net), _run_stage, signals, record, voltages)
+
+    def replay(self, net: Network, reference: Signals) -> Replay:
+        trace, slack = Trace({}, {}), {}
+        for name in progress.track(net.neurons, "Replaying on nest"):
+            part, drivers = isolate(net, name)
+            signals = {port: reference[source] for port, source in drivers.items()}
+            if not _obstacles(part):
+                for kept, computed in zip(
+                    trace, _run_stage(part, signals, [name], voltages=True), strict=True
+                ):
+                    kept.update(computed)
+                continue
+            lif = net.lifs[name]
+            linear = replace(lif, threshold=_OUT_OF_REACH, reset="value", reset_voltage=0, refractory=0)
+            free = replace(part, populations={**part.populations, name: linear}, integer=False)
+            voltages = _run_stage(free, signals, [name], voltages=True).voltages[name]
+            trace.activity[name], trace.voltages[name], slack[name] = follow(
+                lif, net.integer, voltages, reference[name]
+            )
+        return Replay(trace, slack)
+
+
+@cache
+def _nest() -> Any:
+    os.environ["PYNEST_QUIET"] = "1"  # its banner would go to stdout
+    import nest
+
+    nest.verbosity = nest.VerbosityLevel.ERROR
+    return nest
+
+
+def _stages(net: Network) -> list[Network]:
+    return [cut(net, component) for component in net.components if component[0] not in net.inputs]
+
+
+def _obstacles(stage: Network) -> list[str]:
+    """Say why NEST cannot run one component freely."""
+    reasons = []
+    for name, p in stage.neurons.items():
+        if isinstance(p, Graded):
+            if any(projection.source == name for projection in stage.projections):
+                reasons.append(f"'{name}' sends graded values around a cycle")
+        elif stage.integer and (p.current_decay.any() or not np.isin(p.voltage_decay, (0, 1)).all()):
+            reasons.append(f"'{name}' rounds as it leaks, which NEST cannot do (conform replays it instead)")
+        elif p.reset == "subtract":
+            reasons.append(f"'{name}' resets by subtraction")
+        elif (p.threshold <= np.maximum(p.reset_voltage, 0)).any():
+            reasons.append(f"'{name}' has a threshold that is not above both rest and reset")
+    try:
+        _timing(stage)
+    except UnsupportedError as error:
+        reasons.append(str(error))
+    return reasons
+
+
+def _has_current(population: LIF | Graded) -> bool:
+    return isinstance(population, LIF) and bool(population.current_decay.any())
+
+
+def _timing(stage: Network) -> Timing:
+    """A spike takes one step to arrive and, through a synaptic current, another to move the voltage."""
+    return retime(stage, 1 + any(map(_has_current, stage.neurons.values())))
+
+
+def _run_stage(net: Network, signals: Signals, record: Sequence[str], voltages: bool) -> Trace:
+    n_samples, n_steps = extent(signals)
+    trace = empty_trace(net, n_samples, n_steps, record, voltages)
+    # Only the voltage can be set back to rest, so any other memory takes a new kernel for each sample.
+    remembers = net.is_recurrent(list(net.neurons)) or any(
+        p.refractory or _has_current(p) for p in net.lifs.values()
+    )
+    for samples in [slice(i, i + 1) for i in range(n_samples)] if remembers else [slice(None)]:
+        inputs, *outputs = ({name: x[samples] for name, x in part.items()} for part in (signals, *trace))
+        _Kernel(net, inputs).run(Trace(*outputs))
+    return trace
+
+
+class _Kernel:
+    """One component in a fresh kernel, with its samples one period after another."""
+
+    def __init__(self, net: Network, signals: Signals) -> None:
+        self.nest, self.net, self.timing = _nest(), net, _timing(net)
+        self.n_samples, self.n_steps = extent(signals)
+        longest = max([2, *map(self.timing.latency, net.projections)])
+        self.period = _LEAD + max(self.timing.start.values()) + self.n_steps + longest + 1
+        self.nest.ResetKernel()
+        self.nest.set(resolution=1.0, min_delay=1.0, max_delay=float(longest))
+        self.nodes = {
+            name: self._generators(x.reshape(*x.shape[:2], -1), _LEAD) for name, x in signals.items()
+        }
+        self.nodes |= {name: self._neurons(population) for name, population in net.neurons.items()}
+        for p in net.projections:
+            matrix = net.matrix(p).tocoo()
+            self._connect(
+                self.nodes[p.source], matrix.col, p.target, matrix.row, matrix.data, self.timing.latency(p)
+            )
+        for name in net.neurons:
+            self._send_bias(name)
+
+    def run(self, trace: Trace) -> None:
+        """Simulate every sample, and fill in `trace`."""
+        spiking = [name for name in trace.activity if name in self.net.lifs]
+        levels = {name: x for name, x in trace.activity.items() if name not in spiking} | trace.voltages
+        recorders = {name: self.nest.Create("spike_recorder") for name in spiking}
+        meters = {
+            name: self.nest.Create("multimeter", {"record_from": ["V_m"], "interval": 1.0}) for name in levels
+        }
+        for name, recorder in recorders.items():
+            self.nest.Connect(self.nodes[name], recorder)
+        for name, meter in meters.items():
+            self.nest.Connect(meter, self.nodes[name])
+        for _ in range(self.n_samples):
+            self.nest.Simulate(float(self.period))
+            for name in self.net.neurons:
+                self.nodes[name].set(V_m=0.0)
+        for name, recorder in recorders.items():
+            self._store(trace.activity[name], name, recorder.events, np.ones(recorder.n_events))
+        for name, meter in meters.items():
+            self._store(levels[name], name, events := meter.events, np.asarray(events["V_m"]))
+
+    def _store(self, array: Array, name: str, events: dict[str, Any], values: Array) -> None:
+        time = np.rint(events["times"]).astype(int) - _LEAD - self.timing.start[name]
+        sample, step = np.divmod(time, self.period)
+        neuron = np.asarray(events["senders"], int) - self.nodes[name][0].global_id
+        live = (step < self.n_steps) & (sample >= 0)
+        array[sample[live], step[live], *np.unravel_index(neuron[live], array.shape[2:])] = values[live]
+
+    def _generators(self, values: Array, first: int) -> Any:
+        """Make a generator for each column of (samples, steps, n), whose spikes carry the values as weights."""
+        times = (first + self.period * np.arange(self.n_samples)[:, None] + np.arange(self.n_steps)).ravel()
+        columns = values.reshape(len(times), -1).T.astype(float)
+        settings = [
+            {"spike_times": times[x != 0].astype(float), "spike_weights": x[x != 0]} if x.any() else {}
+            for x in columns
+        ]
+        generators = self.nest.Create("spike_generator", len(columns))
+        generators.set(settings)
+        return generators
+
+    def _neurons(self, p: LIF | Graded) -> Any:
+        common = {"E_L": 0.0, "V_m": 0.0, "C_m": 1.0, "I_e": 0.0}
+        if isinstance(p, Graded):
+            floor = {"V_min": 0.0} if p.rectify else {}
+            settings = {"tau_m": 1e-3, "V_th": _OUT_OF_REACH, "V_reset": 0.0, **common, **floor}
+            return self.nest.Create("iaf_psc_delta", p.size, settings)
+        threshold = p.threshold if p.inclusive else np.nextafter(p.threshold, np.inf)  # NEST tests >=
+        arrays = {
+            "V_th": threshold,
+            "V_reset": p.reset_voltage,
+            "tau_m": _tau(p.voltage_decay, _has_current(p)),
+        }
+        if _has_current(p):
+            arrays |= dict.fromkeys(("tau_syn_ex", "tau_syn_in"), _tau(p.current_decay, True))
+        elif self.net.integer:
+            common["V_min"] = -float(STATE_MAX)
+        values = {
+            key: x.item() if x.size == 1 else per_neuron(x, p.shape).tolist() for key, x in arrays.items()
+        }
+        model = "iaf_psc_exp" if _has_current(p) else "iaf_psc_delta"
+        return self.nest.Create(model, p.size, {"t_ref": float(p.refractory), **common, **values})
+
+    def _send_bias(self, name: str) -> None:
+        """Send the biases as spikes, which is exact where NEST's constant current is not."""
+        p = self.net.neurons[name]
+        if isinstance(p, Graded):
+            first = later = p.bias
+        else:  # a voltage bias is a step in the current, topped up by as much as it decays
+            first, later = (
+                p.current_bias + p.voltage_bias,
+                p.current_bias + p.voltage_bias * (1 - p.current_decay),
+            )
+        is_first = np.broadcast_to(np.arange(self.n_steps) == 0, (self.n_samples, self.n_steps))
+        clocks = self._generators(
+            np.stack([is_first, ~is_first], axis=2), _LEAD + self.timing.start[name] - 2
+        )
+        weights = np.stack([per_neuron(first, p.shape), per_neuron(later, p.shape)])
+        clock, neuron = np.nonzero(weights)
+        self._connect(clocks, clock, name, neuron, weights[clock, neuron], latency=2)
+
+    def _connect(
+        self, sources: Any, pre: Array, target: str, post: Array, weights: Array, latency: int
+    ) -> None:
+        if not len(weights):
+            return
+        p = self.net.neurons[target]
+        if isinstance(p, LIF) and _has_current(p):
+            weights, latency = weights / per_neuron(_current_gain(p), p.shape)[post], latency - 1
+        ends = (
+            pre.astype(np.int64) + sources[0].global_id,
+            post.astype(np.int64) + self.nodes[target][0].global_id,
+        )
+        synapses = {"weight": weights, "delay": np.full(len(weights), float(latency))}
+        self.nest.Connect(*ends, "one_to_one", {"synapse_model": "static_synapse", **synapses})
+
+
+def _tau(decay: Array, with_current: bool) -> Array:
+    """The time constant that keeps `decay` in a step. Beside a current, a shorter one would overflow."""
+    fastest = 50 if with_current else 1000
+    with np.errstate(divide="ignore"):
+        return np.asarray(1 / np.clip(-np.log(decay), 1e-20, fastest))
+
+
+def _current_gain(lif: LIF) -> Array:
+    """The voltage that a unit of current adds in one step of exact integration."""
+    voltage_rate, current_rate = (1 / _tau(decay, True) for decay in (lif.voltage_decay, lif.current_decay))
+    gap = np.maximum(np.abs(current_rate - voltage_rate), 1e-300)
+    return np.asarray(np.exp(-np.minimum(voltage_rate, current_rate)) * -np.expm1(-gap) / gap)

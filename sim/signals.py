@@ -1,0 +1,116 @@
+"""A network's input: checked against its ports, and encoded once for every backend."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from spikerig.models.arrays import Array, as_finite
+from spikerig.models.errors import InputError
+from spikerig.models.network import Network
+from spikerig.models.populations import emits_spikes
+
+# What a user passes: one array, or one for each port by name.
+Inputs: TypeAlias = ArrayLike | Mapping[str, ArrayLike]
+# What populations emit, by name, as (samples, steps, *shape). A constant has a stride of 0 in time.
+Signals: TypeAlias = dict[str, Array]
+
+_CHUNK = 2**18  # values encoded at once, so that the float64 copies stay small
+
+
+def signal_dtype(net: Network, name: str) -> DTypeLike:
+    """Return the type in which a population's activity is passed around and recorded."""
+    return np.uint8 if emits_spikes(net[name]) else np.int32 if net.integer else np.float64
+
+
+def extent(signals: Mapping[str, Array]) -> tuple[int, int]:
+    """Return the number of samples and of steps."""
+    n_samples, n_steps = next(iter(signals.values())).shape[:2]
+    return n_samples, n_steps
+
+
+def by_port(net: Network, inputs: Inputs) -> dict[str, Array]:
+    """Name each input array after its port."""
+    named = inputs if isinstance(inputs, Mapping) else {next(iter(net.inputs)): inputs}
+    if named.keys() != net.inputs.keys():
+        raise InputError(
+            f"The network takes one array for each of its inputs, by name: {', '.join(net.inputs)}."
+        )
+    try:
+        return {name: np.asarray(named[name]) for name in net.inputs}
+    except ValueError as error:
+        raise InputError(f"The input is not an array: {error}") from None
+
+
+def encode(net: Network, inputs: Inputs) -> Signals:
+    """Check the shape and the range of `inputs`, and return what the network's ports emit."""
+    signals = {
+        name: _encode(net, name, _with_steps(net, name, x)) for name, x in by_port(net, inputs).items()
+    }
+    if len({x.shape[:2] for x in signals.values()}) > 1:
+        raise InputError("The inputs differ in their number of samples or steps.")
+    return signals
+
+
+def random_inputs(net: Network, n_samples: int, seed: int) -> dict[str, Array]:
+    """Draw inputs from the ports' declared ranges, for a check that has no data."""
+    rng, n_steps = np.random.default_rng(seed), net.steps or 100
+    rates = np.linspace(0.1, 0.6, n_samples)
+    inputs = {}
+    for name, port in net.inputs.items():
+        draws = rng.random((n_samples, n_steps, *port.shape))
+        if port.kind == "spikes":
+            inputs[name] = (draws.T < rates).T.astype(np.uint8)
+        else:
+            inputs[name] = (port.low + draws * (port.high - port.low)).clip(port.low, port.high)
+    return inputs
+
+
+def digest(signals: Mapping[str, Array]) -> str:
+    """Return a SHA-256 of the encoded input."""
+    sha = hashlib.sha256()
+    for name in sorted(signals):
+        sha.update(repr(signals[name].shape).encode())
+        for sample in signals[name]:
+            sha.update(sample.tobytes())
+    return sha.hexdigest()
+
+
+def _with_steps(net: Network, name: str, x: Array) -> Array:
+    shape = net[name].shape
+    if net.steps and x.shape[1:] == shape:
+        x = np.broadcast_to(x[:, None], (len(x), net.steps, *shape))
+    if x.shape[2:] != shape:
+        sizes = ", ".join(map(str, shape))
+        still = f" or (samples, {sizes})" if net.steps else ""
+        raise InputError(
+            f"The input '{name}' must have shape (samples, steps, {sizes}){still}, not {x.shape}."
+        )
+    if not x.size:
+        raise InputError(f"The input '{name}' is empty: its shape is {x.shape}.")
+    return x
+
+
+def _encode(net: Network, name: str, x: Array) -> Array:
+    port = net.inputs[name]
+    is_constant = x.strides[1] == 0 or all((sample == sample[0]).all() for sample in x)
+    values = as_finite(x[:, :1] if is_constant else x, f"The input '{name}'")
+    low, high = values.min(), values.max()
+    if port.kind == "spikes" and not ((values == 0) | (values == 1)).all():
+        raise InputError(
+            f"The input '{name}' takes spikes, 0 or 1, but has other values, from {low:g} to {high:g}."
+        )
+    if float(low) < port.low or float(high) > port.high:
+        raise InputError(
+            f"The input '{name}' takes values from {port.low:g} to {port.high:g}, but has {low:g} to {high:g}."
+        )
+    encoded = np.empty(values.shape, signal_dtype(net, name))
+    step = max(_CHUNK // values[0].size, 1)
+    for i in range(0, len(values), step):
+        chunk = values[i : i + step]
+        encoded[i : i + step] = chunk if port.kind == "spikes" else port.encode(chunk, net.integer)
+    return np.broadcast_to(encoded, x.shape)

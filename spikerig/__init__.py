@@ -1,0 +1,56 @@
+"""Take a spiking network from training to a neuromorphic target, and prove that the spikes match."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from spikerig.host.interchange import load as load
+    from spikerig.models.errors import InputError as InputError
+    from spikerig.models.errors import SpikerigError as SpikerigError
+    from spikerig.models.errors import TargetError as TargetError
+    from spikerig.models.errors import UnsupportedError as UnsupportedError
+    from spikerig.models.network import Network as Network
+    from spikerig.models.populations import LIF as LIF
+    from spikerig.models.populations import Graded as Graded
+    from spikerig.models.populations import Input as Input
+    from spikerig.models.projections import Conv as Conv
+    from spikerig.models.projections import Dense as Dense
+    from spikerig.models.projections import OneToOne as OneToOne
+    from spikerig.models.projections import Sparse as Sparse
+    from spikerig.models.quantization import quantize as quantize
+    from spikerig.sim.backend import Backend as Backend
+    from spikerig.sim.backend import Trace as Trace
+    from spikerig.sim.backend import connect as connect
+    from spikerig.sim.backend import run as run
+    from spikerig.sim.conformance import conform as conform
+    from spikerig.sim.recording import Recording as Recording
+    from spikerig.sim.verdicts import Report as Report
+
+# Each name loads on first use, so that `spikerig --help` does not wait for NumPy, let alone torch.
+_EXPORTS = {
+    "host.interchange": ("load",),
+    "models.errors": ("InputError", "SpikerigError", "TargetError", "UnsupportedError"),
+    "models.network": ("Network",),
+    "models.populations": ("LIF", "Graded", "Input"),
+    "models.projections": ("Conv", "Dense", "OneToOne", "Sparse"),
+    "models.quantization": ("quantize",),
+    "sim.backend": ("Backend", "Trace", "connect", "run"),
+    "sim.conformance": ("conform",),
+    "sim.recording": ("Recording",),
+    "sim.verdicts": ("Report",),
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'spikerig' has no attribute '{name}'")
+        globals()[name] = getattr(import_module(f"spikerig.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return __all__
