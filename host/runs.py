@@ -16,7 +16,7 @@ from spikerig.models.errors import InputError
 from spikerig.models.files import check_version, existing_file, write_bytes
 from spikerig.models.network import Network
 from spikerig.models.quantization import quantize
-from spikerig.models.sew_config import SewConfig
+from spikerig.models.sew_config import INPUT_BITS, SewConfig
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -80,7 +80,11 @@ class Run:
         if chip in (None, "loihi2") and bits in (None, self.record.bits):
             return snn.read(self.folder / "model.snn")
         return quantize(
-            self.float_network(), chip or "loihi2", bits or self.record.bits, clip=self.record.clip
+            self.float_network(),
+            chip or "loihi2",
+            bits or self.record.bits,
+            input_bits=INPUT_BITS,
+            clip=self.record.clip,
         )
 
     def model(self, weights: Path | None = None) -> SewResNet:

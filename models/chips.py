@@ -19,19 +19,29 @@ BIAS_MANTISSA_MAX = 2**12 - 1
 BIAS_EXPONENT_MAX = 7
 BIAS_MAX = BIAS_MANTISSA_MAX << BIAS_EXPONENT_MAX
 SYNAPSE_DELAY_MAX = 63
+ACCUMULATOR_MAX = 2**15 - 1  # of a step's synaptic sum, before the shift
 
 
 @dataclass(frozen=True)
 class Chip:
-    """A chip that networks can be quantised for."""
+    """A chip's limits for each core. `docs/fit.md` gives the source of each. None is a limit that is not public."""
 
     name: str
     graded_spikes: bool
+    cores: int
+    neurons: int
+    memory: int  # bytes
+    neuron_bytes: int  # of that memory, for each neuron's state
+    axons: int | None  # in, and out
 
 
 CHIPS = {
-    chip.name: chip for chip in (Chip("loihi1", graded_spikes=False), Chip("loihi2", graded_spikes=True))
+    "loihi1": Chip("loihi1", False, cores=128, neurons=1024, memory=128 * 1024, neuron_bytes=0, axons=4096),
+    "loihi2": Chip("loihi2", True, cores=128, neurons=8192, memory=192 * 1024, neuron_bytes=8, axons=None),
 }
+# Loihi 1's costs in joules, from simulations before silicon. No such figures are public for Loihi 2.
+SYNAPTIC_OPERATION_ENERGY = 23.6e-12
+NEURON_UPDATE_ENERGY = (52e-12, 81e-12)  # inactive, active
 
 
 def find_chip(name: str) -> Chip:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -24,7 +25,7 @@ from spikerig.models.arrays import (
     is_whole,
     per_neuron,
 )
-from spikerig.models.errors import InputError
+from spikerig.models.errors import InputError, UnsupportedError
 
 MAX_DELAY = 4096
 
@@ -162,6 +163,19 @@ class Conv(Projection):
         vars(self).update(groups=as_count(self.groups, f"The groups of {self}", 1))
         if self.weight.ndim != 4 or not self.weight.size or len(self.weight) % self.groups:
             raise InputError(f"The weight of {self} must be (out, in / groups, height, width).")
+
+    @classmethod
+    def padded(cls, name: str, weight: Array, stride: Any, padding: Any, dilation: Any, groups: int) -> Conv:
+        """Make a convolution without ends, whose padding may also be "same" or "valid", as in torch and NIR."""
+        if isinstance(padding, str):
+            padding, odd = np.divmod(
+                np.multiply(dilation, np.subtract(weight.shape[2:], 1)) * (padding == "same"), 2
+            )
+            if odd.any():
+                raise UnsupportedError("padding='same' is lopsided with an even kernel.")
+        return cls(
+            "its input", name, weight, stride=stride, padding=padding, dilation=dilation, groups=groups
+        )
 
     def output_shape(self, source: Shape) -> Shape:
         """Return the shape that this convolution makes of `source`."""

@@ -22,6 +22,7 @@ from spikerig.models.ranges import DECAY_UNIT, STATE_MAX, Range, drive_bounds, o
 
 # A graded unit that feeds others keeps to this, so that their sums have room in 24 bits.
 _HIDDEN_PAYLOAD_MAX = 2**9
+_INPUT_BITS = range(8, 1, -1)
 _TOLERANCE = 1e-9
 
 
@@ -30,23 +31,21 @@ def quantize(
     chip: str = "loihi2",
     bits: int = 8,
     *,
-    input_bits: int = 6,
+    input_bits: int | None = None,
     clip: Mapping[str, float] | None = None,
 ) -> Network:
     """Return the integer network that runs `net` on `chip`, with signed weights of `bits` bits.
 
-    An input of values is rounded to `2**input_bits` levels; more levels leave less room for the first
-    layer's weights. `clip` gives, for any population, the float weight that maps to the largest integer one.
+    An input of values is rounded to `2**input_bits` levels. More levels leave less room for the first
+    layer's weights, so by default the two errors are balanced. `clip` gives, for any population, the float weight that maps to the largest integer one.
     By default that is its largest weight.
     """
     if net.integer:
         raise InputError("The network is already an integer one: quantise its float form.")
     top = 2 ** (as_count(bits, "bits", 2, 8) - 1) - 1
-    levels = 2 ** as_count(input_bits, "input_bits", 1, 16) - 1
+    choices = _INPUT_BITS if input_bits is None else [as_count(input_bits, "input_bits", 1, 16)]
     clip = {name: limit for name, limit in (clip or {}).items() if net[name]}
-    graded = [name for name, population in net.populations.items() if not emits_spikes(population)]
-    if not chips.find_chip(chip).graded_spikes and graded:
-        raise UnsupportedError(f"{chip} sends only binary spikes, but '{graded[0]}' is graded: use loihi2.")
+    check_chip(net, chip)
 
     populations: dict[str, Population] = {}
     projections: list[Projection] = []
@@ -57,8 +56,7 @@ def quantize(
         population: Population = net[name]
         incoming: Sequence[Projection] = ()
         if isinstance(population, Input):
-            gains[name] = _input_gain(population, levels)
-            population = replace(population, scale=population.scale * gains[name])
+            population, gains[name] = _round_input(net, name, choices, top)
         else:
             layer = _Layer(
                 population, net.incoming[name], gains, ranges, top, clip.get(name), name in feeding
@@ -69,6 +67,41 @@ def quantize(
         projections += incoming
         ranges[name] = output_range(population, incoming, ranges, integer=True)
     return replace(net, populations=populations, projections=projections, integer=True)
+
+
+def check_chip(net: Network, chip: str) -> None:
+    """Refuse a network with graded populations for a chip that has only binary spikes."""
+    graded = [name for name, population in net.populations.items() if not emits_spikes(population)]
+    if not chips.find_chip(chip).graded_spikes and graded:
+        raise UnsupportedError(f"'{graded[0]}' is graded, and {chip} sends only binary spikes.")
+
+
+def _round_input(net: Network, name: str, choices: Sequence[int], top: int) -> tuple[Input, float]:
+    """Pick the input's resolution at which its rounding and its weights' rounding add up to least."""
+    port, outgoing = net.inputs[name], [p for p in net.projections if p.source == name and p.weight.any()]
+
+    def scaled(bits: int) -> tuple[Input, float]:
+        gain = _input_gain(port, 2**bits - 1)
+        return replace(port, scale=port.scale * gain), gain
+
+    def squared_error(bits: int) -> float:
+        """Relative to the signal, whose spread is taken to be a quarter of its range."""
+        candidate, gain = scaled(bits)
+        ranges = {name: output_range(candidate, (), {}, integer=True)}
+        total = 0 if port.counts else len(outgoing) * (4 / (2**bits - 1)) ** 2
+        for p in outgoing:
+            try:
+                _, (rounded,) = _Layer(
+                    net.neurons[p.target], [p], {name: gain}, ranges, top, None, False
+                ).fit(p.target)
+            except UnsupportedError:
+                return math.inf
+            total += 1 / float(np.mean(rounded.weight.astype(float) ** 2))
+        return total
+
+    return scaled(
+        choices[0] if port.kind == "spikes" or len(choices) == 1 else min(choices, key=squared_error)
+    )
 
 
 def _input_gain(port: Input, levels: int) -> float:

@@ -6,6 +6,7 @@ Between layers, activity is (steps, batch, H, W, C). That is torch's channels-la
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from spikerig.models.populations import LIF, Graded, Input, Population
 from spikerig.models.projections import Conv, Dense, OneToOne, Projection
 from spikerig.models.quantization import quantize
 from spikerig.models.ranges import STATE_MAX
-from spikerig.models.sew_config import ARCHITECTURES, DECAYS, SewConfig
+from spikerig.models.sew_config import ARCHITECTURES, DECAYS, INPUT_BITS, SewConfig
 from spikerig.models.surrogate import ALPHA, fire
 
 
@@ -173,7 +174,8 @@ class SewResNet(nn.Module):
         """Return the logits, averaged over the steps."""
         if not self.training:
             chip = self.integer_network()
-            return self._on_chip(images, chip)["head"].mean(0).float() / chip.neurons["head"].gain
+            x = _encode(images, chip.inputs["image"], rounds=True)
+            return self._on_chip(x, chip)["head"].mean(0).float() / chip.neurons["head"].gain
         weight = self.head_grid.snap(self.head.weight) if self.head_grid else self.head.weight
         x = _encode(images, self.grid_port or self.port, rounds=self.grid_port is not None)
         if self.grid_port:
@@ -181,22 +183,22 @@ class SewResNet(nn.Module):
         return nn.functional.linear(self._features(x.float(), None).mean((0, 2, 3)), weight, self.head.bias)
 
     @torch.no_grad()
-    def activity(self, images: Array) -> dict[str, Array]:
-        """Return what every population emits in evaluation mode, as (samples, steps, *shape) arrays."""
-        traces: dict[str, Tensor] = {}
-        hooks = [
-            part.register_forward_hook(
-                lambda part, _, x: traces.update({part.name: x.permute(0, 1, 4, 2, 3).int()})
-            )
-            for _, part in self._parts()
-        ]
-        try:
-            traces |= self._on_chip(
-                torch.tensor(images, device=self.head.weight.device), self.integer_network()
-            )
-        finally:
-            for hook in hooks:
-                hook.remove()
+    def activity(self, images: Array, encoded: bool = False) -> dict[str, Array]:
+        """Return what every population emits in evaluation mode, as (samples, steps, *shape) arrays.
+
+        `encoded` images have been through the integer network's port already.
+        """
+        chip, traces = self.integer_network(), {}
+        port = Input(self.port.shape) if encoded else chip.inputs["image"]
+
+        def keep(part: Layer | Block, _: object, x: Tensor) -> None:
+            traces[part.name] = x.permute(0, 1, 4, 2, 3).int()
+
+        with ExitStack() as hooks:
+            for _, part in self._parts():
+                hooks.enter_context(part.register_forward_hook(keep))
+            x = _encode(torch.tensor(images, device=self.head.weight.device), port, rounds=True)
+            traces.update(self._on_chip(x, chip))
         return {name: x.transpose(0, 1).int().cpu().numpy() for name, x in traces.items()}
 
     def float_network(self) -> Network:
@@ -214,7 +216,7 @@ class SewResNet(nn.Module):
 
     def integer_network(self) -> Network:
         """Return the network that is deployed."""
-        return quantize(self.float_network(), bits=self.bits, clip=self.clip)
+        return quantize(self.float_network(), bits=self.bits, input_bits=INPUT_BITS, clip=self.clip)
 
     def move_to_grid(self) -> None:
         """From now on, train with frozen batch statistics, and with weights and inputs rounded as on the chip."""
@@ -236,8 +238,8 @@ class SewResNet(nn.Module):
             x = block(x, chip)
         return x
 
-    def _on_chip(self, images: Tensor, chip: Network) -> dict[str, Tensor]:
-        pool = self._features(_encode(images, chip.inputs["image"], rounds=True), chip).sum((2, 3))
+    def _on_chip(self, x: Tensor, chip: Network) -> dict[str, Tensor]:
+        pool = self._features(x, chip).sum((2, 3))
         (dense,), head = chip.incoming["head"], chip["head"].parameters
         weight = pool.new_tensor(dense.weight * 2.0**dense.exponent)
         return {"pool": pool[..., None, None], "head": pool @ weight.T + pool.new_tensor(head["bias"])}

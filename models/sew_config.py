@@ -8,6 +8,7 @@ from typing import NamedTuple
 from spikerig.models.arrays import as_count
 from spikerig.models.errors import InputError
 
+INPUT_BITS = 6  # with more, the stem's bias and current would leave its weights too few
 JOINS = ("add", "and", "iand")
 DECAYS = {"if": 1.0, "lif": 0.5}  # the share of the voltage that each kind of neuron keeps
 

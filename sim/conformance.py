@@ -29,6 +29,7 @@ from spikerig.sim.verdicts import Report, Result, Score
 Peer: TypeAlias = str | os.PathLike[str] | Backend | Recording
 
 _RANDOM_SAMPLES = 4
+_EXCERPT_STEPS = 80
 _EXACT = "Every spike and graded value equals the engine's."
 _BOUNDED = "Driven by the engine's spikes, every voltage is within the bound on rounding of the engine's."
 
@@ -77,7 +78,7 @@ def conform(
         for stage, answers in (stages if truth is not None else ())
     ]
     n_neurons = sum(population.size for population in net.neurons.values())
-    return Report(results, check.n_samples, check.n_steps, n_neurons, notes, scores, losses)
+    return Report(results, check.n_samples, check.n_steps, n_neurons, notes, scores, losses, check.excerpts)
 
 
 def _open(peer: Peer) -> tuple[str, Backend | Recording]:
@@ -109,6 +110,7 @@ class _Check:
         self.reference = run(net, inputs, Engine(), "all", voltages)
         self.known = self.signals | dict(self.reference)
         self.answers: list[tuple[str, Array]] = []
+        self.excerpts = {"": self._excerpt(self.known)}
 
     def compare(self, name: str, peer: Backend | Recording) -> Result:
         """Compare one peer. One that is missing or lost gives a result, so that the others are still compared."""
@@ -200,7 +202,12 @@ class _Check:
             self.net, Trace(self.known, dict(self.reference.voltages) if voltages or self.voltages else {})
         )
 
+    def _excerpt(self, activity: signals.Signals) -> signals.Signals:
+        n_samples = math.ceil(_EXCERPT_STEPS / self.n_steps)
+        return {name: activity[name][:n_samples].copy() for name in self.net.lifs if name in activity}
+
     def _keep_answers(self, name: str, trace: Trace) -> None:
+        self.excerpts[name] = self._excerpt(trace.activity)
         if self.net.output in trace.activity:
             self.answers.append((name, Recording(trace.activity, self.net.output).predictions))
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, TypeAlias
+
+from spikerig.models.arrays import Array
 
 Verdict: TypeAlias = Literal["spike-exact", "bounded", "mismatch", "silent", "skipped", "unavailable"]
 
@@ -119,7 +121,9 @@ class Report:
     neurons: int
     notes: Sequence[str] = ()
     scores: Sequence[Score] = ()
-    quantization: Sequence[Loss] = field(default=())
+    quantization: Sequence[Loss] = ()
+    # For rasters: the spikes of the first few samples, by peer and population. The engine's are under "".
+    excerpts: Mapping[str, Mapping[str, Array]] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def conforms(self) -> bool:
@@ -136,4 +140,6 @@ class Report:
 
     def as_dict(self) -> dict[str, Any]:
         """Return the report as JSON-ready data."""
-        return {"conforms": self.conforms, **asdict(self)}
+        data = {"conforms": self.conforms, **asdict(replace(self, excerpts={}))}
+        del data["excerpts"]
+        return data

@@ -6,7 +6,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from spikerig.host.interchange import export as export
+    from spikerig.host.interchange import from_torch as from_torch
     from spikerig.host.interchange import load as load
+    from spikerig.host.records import write_csv as write_csv
+    from spikerig.host.records import write_junit as write_junit
+    from spikerig.host.report import write_html as write_html
     from spikerig.models.errors import InputError as InputError
     from spikerig.models.errors import SpikerigError as SpikerigError
     from spikerig.models.errors import TargetError as TargetError
@@ -30,7 +35,9 @@ if TYPE_CHECKING:
 
 # Each name loads on first use, so that `spikerig --help` does not wait for NumPy, let alone torch.
 _EXPORTS = {
-    "host.interchange": ("load",),
+    "host.interchange": ("export", "from_torch", "load"),
+    "host.records": ("write_csv", "write_junit"),
+    "host.report": ("write_html",),
     "models.errors": ("InputError", "SpikerigError", "TargetError", "UnsupportedError"),
     "models.network": ("Network",),
     "models.populations": ("LIF", "Graded", "Input"),

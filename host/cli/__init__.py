@@ -2,7 +2,7 @@
 
 import typer
 
-from spikerig.host.cli import learning
+from spikerig.host.cli import checking, learning, shipping
 
 app = typer.Typer(
     help="What you train is what runs, spike for spike, or we name the first neuron that differs.",
@@ -11,7 +11,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for function in (learning.demo, learning.train, learning.evolve):
+for function in (
+    learning.demo,
+    learning.train,
+    learning.evolve,
+    shipping.export,
+    shipping.inspect,
+    shipping.deploy,
+    checking.conform,
+    shipping.doctor,
+):
     app.command()(function)
 
 

@@ -120,8 +120,6 @@ def demo(
             "missing": outcome.missing,
             "report": outcome.page,
         }
-        for reason in outcome.missing:
-            output.say(f"Left out. {reason}", "yellow")
         output.say(
             f"On Lava, the network scores {outcome.test_accuracy:.2%} on the test split. See {outcome.page}."
         )

@@ -37,7 +37,12 @@ class Lava(Backend):
     name = "lava"
 
     def __init__(self, python: str | os.PathLike[str] | None = None) -> None:
-        self._python = python or os.environ.get("SPIKERIG_LAVA_PYTHON")
+        self._python = python or os.environ.get("SPIKERIG_LAVA_PYTHON") or None
+
+    @property
+    def is_managed(self) -> bool:
+        """Whether Lava runs in the environment that spikerig makes."""
+        return self._python is None
 
     def python(self) -> Path:
         """Return the interpreter that runs Lava, after making its environment if need be."""

@@ -1,0 +1,256 @@
+"""`export`, `deploy`, `inspect` and `doctor`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from spikerig.host.cli import sources
+from spikerig.host.cli.output import Json, LavaPython, Output, command
+from spikerig.host.cli.sources import Bits, Chip, Data, Dt, InputFile, InputRange, Limit, Net
+from spikerig.models.errors import InputError, TargetError
+
+if TYPE_CHECKING:
+    from spikerig.models.network import Network
+    from spikerig.targets.energy import Cost
+    from spikerig.targets.fit import Fit
+
+
+def export(
+    source: Annotated[Path, Argument(help="A run, a torch checkpoint, a .nir graph or a .snn file.")],
+    out: Annotated[
+        Path, Option(help="A .snn, .onnx or .nir file, or a name without a suffix for a Lava folder.")
+    ],
+    chip: Chip = None,
+    bits: Bits = None,
+    dt: Dt = None,
+    as_float: Annotated[bool, Option("--float", help="Export a run's network before rounding.")] = False,
+    input_range: InputRange = None,
+    model: Annotated[
+        str | None, Option(metavar="FILE.py:FACTORY", help="Checkpoints: code that builds the model.")
+    ] = None,
+    join: Annotated[str | None, Option(help="SEW checkpoints: add, and or iand.")] = None,
+    neuron: Annotated[str | None, Option(help="SEW checkpoints: if, lif, lif-decay-input or plif.")] = None,
+    tau: Annotated[float, Option(help="SEW checkpoints: a LIF neuron's time constant, in steps.")] = 2.0,
+    steps: Annotated[int | None, Option(help="Checkpoints: T.")] = None,
+    shape: Annotated[str | None, Option(metavar="C,H,W", help="Checkpoints: an image's shape.")] = None,
+    mean: Annotated[
+        str | None, Option(metavar="R,G,B", help="Checkpoints: the normalisation, as torchvision has it.")
+    ] = None,
+    std: Annotated[
+        str | None, Option(metavar="R,G,B", help="Checkpoints: the normalisation, as torchvision has it.")
+    ] = None,
+    example: Annotated[
+        Path | None, Option(help="Checkpoints: an .npy batch as the model takes it, instead of --shape.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Convert a network. A run is quantised by default, and any other source with --chip."""
+    with command(as_json) as output:
+        from spikerig.host import interchange
+        from spikerig.host.runs import Run
+
+        if as_float and (chip or bits):
+            raise InputError("--float leaves the network unrounded, so it takes no --chip or --bits.")
+        if source.suffix.lower() in interchange.CHECKPOINTS and not source.is_dir():
+            from spikerig.host.checkpoints import Description, import_checkpoint
+
+            given = Description(model, join, neuron, tau, steps, shape, mean, std, example, input_range)
+            net = sources.quantized(import_checkpoint(source, given), chip, bits)
+        elif any(option is not None for option in (model, join, neuron, steps, shape, mean, std, example)):
+            raise InputError(f"{source} is not a checkpoint, so the options that describe one do not apply.")
+        else:
+            net = (
+                Run.open(source).float_network()
+                if as_float
+                else sources.read_network(source, dt, input_range, chip, bits)
+            )
+        if out.exists() and out.samefile(source):
+            raise InputError(f"{out} is the source itself: write to another file.")
+        kind = interchange.export(net, out, dt)
+        output.data = {"out": out, "format": kind, "integer": net.integer}
+        output.say(f"Wrote the {'integer' if net.integer else 'float'} network to {out}.")
+        if kind == "nir" and not all(port.is_identity for port in net.inputs.values()):
+            output.say(
+                "NIR cannot hold the input's encoding: other tools must apply the one in the graph's metadata."
+            )
+
+
+def deploy(
+    net: Net,
+    target: Annotated[str, Option(help="lava, engine, brian2, nest, onnx or a plug-in's name.")],
+    input_file: InputFile = None,
+    data: Data = None,
+    limit: Limit = None,
+    record: Annotated[
+        str | None, Option(help="'all', or populations between commas, to keep beside the output.")
+    ] = None,
+    voltages: Annotated[
+        bool, Option("--voltages", help="Keep the recorded populations' voltages too.")
+    ] = False,
+    out: Annotated[Path | None, Option(help="An .npz file for the recording.")] = None,
+    dt: Dt = None,
+    input_range: InputRange = None,
+    lava_python: LavaPython = None,
+    as_json: Json = False,
+) -> None:
+    """Run a network on a target."""
+    with command(as_json, lava_python) as output:
+        from spikerig.sim.backend import find_backend, run
+
+        backend, network = find_backend(target), sources.read_network(net, dt, input_range)
+        inputs, labels = sources.read_samples(network, input_file, data, limit)
+        if inputs is None:
+            raise InputError("There is nothing to run on: give --input or --data.")
+        sources.check_outputs([out], [net, input_file, data])
+        names = record if record == "all" else [name.strip() for name in record.split(",")] if record else []
+        recording = run(network, inputs, backend, names, voltages)
+        n_samples, n_steps = recording.output.shape[:2]
+        predictions = recording.predictions.tolist()
+        output.data = {
+            "target": backend.name,
+            "samples": n_samples,
+            "steps": n_steps,
+            "predictions": predictions,
+        }
+        output.say(f"Ran {n_samples:,} sample{'s' * (n_samples > 1)} of {n_steps:,} steps on {backend.name}.")
+        if labels is not None:
+            output.data["accuracy"] = accuracy = float((recording.predictions == labels).mean())
+            output.say(f"Accuracy: {accuracy:.2%}")
+        elif network.classes:
+            output.say(
+                f"Classes: {', '.join(network.classes[i] for i in predictions[:20])}{', ...' * (n_samples > 20)}"
+            )
+        if out:
+            recording.save(out)
+            output.data["out"] = out
+            output.say(f"Wrote {', '.join(recording)} to {out}.")
+
+
+def inspect(
+    net: Net,
+    chip: Annotated[
+        str | None, Option(help="loihi1 or loihi2. Default: both, and 'fits' speaks of loihi2.")
+    ] = None,
+    input_file: InputFile = None,
+    data: Data = None,
+    limit: Limit = 100,
+    dt: Dt = None,
+    input_range: InputRange = None,
+    as_json: Json = False,
+) -> None:
+    """Show a network's layers, the cores that it needs and, given input, its work and estimated energy."""
+    with command(as_json) as output:
+        from spikerig.models.chips import CHIPS, find_chip
+        from spikerig.targets.fit import fit
+
+        chips = [find_chip(chip)] if chip else CHIPS.values()
+        network = sources.read_network(net, dt, input_range)
+        inputs, _ = sources.read_samples(network, input_file, data, limit)
+        _show_layers(output, network, [fit(network, each) for each in chips])
+        if inputs is not None:
+            from spikerig.targets.energy import measure
+
+            _show_cost(output, measure(network, inputs))
+
+
+def doctor(
+    setup: Annotated[
+        str | None, Option(metavar="lava", help="Make Lava's environment now, and try it.")
+    ] = None,
+    lava_python: LavaPython = None,
+    as_json: Json = False,
+) -> None:
+    """Say which targets work here, and how to get the others."""
+    with command(as_json, lava_python) as output:
+        from spikerig.host.doctor import examine
+
+        if setup not in (None, "lava"):
+            raise InputError(f"Only lava needs setting up, not '{setup}'.")
+        findings = examine(make_lava=bool(setup))
+        if setup and not findings["lava"].available:
+            raise TargetError(findings["lava"].detail)
+        output.data = {"targets": {name: finding._asdict() for name, finding in findings.items()}}
+        output.table(
+            ["Target", "Works", ""],
+            [(name, "yes" if f.available else "no", f.detail) for name, f in findings.items()],
+        )
+
+
+def _show_layers(output: Output, net: Network, fits: list[Fit]) -> None:
+    from spikerig.host.summary import describe_layers
+
+    layers = describe_layers(net)
+    totals = {
+        key: sum(getattr(layer, key) for layer in layers if layer.kind != "Input")
+        for key in ("neurons", "synapses")
+    }
+    output.data = {"integer": net.integer, **totals, "layers": [asdict(layer) for layer in layers]}
+    output.data |= {
+        key: getattr(fits[-1], key) for key in ("chip", "fits", "cores", "chips", "layer", "limit")
+    }
+    output.data["fit"] = {each.chip: asdict(each) for each in fits}
+    cores = [{p.population: f"{p.cores:,}" for p in each.placements} for each in fits]
+    output.table(
+        [
+            "Population",
+            "Kind",
+            "Shape",
+            ">Neurons",
+            ">Synapses",
+            ">Weights",
+            ">Emits",
+            *(f">{f.chip} cores" for f in fits),
+        ],
+        [
+            (
+                x.name,
+                x.kind,
+                "x".join(map(str, x.shape)),
+                x.neurons,
+                x.synapses,
+                _span(x.weights),
+                _span(x.emits),
+                *(c.get(x.name, "") for c in cores),
+            )
+            for x in layers
+        ],
+    )
+    output.say(
+        f"{'An integer' if net.integer else 'A float'} network of {totals['neurons']:,} neurons and {totals['synapses']:,} synapses."
+    )
+    for each in fits:
+        verdict = "fits" if each.fits else "cannot run" if each.obstacles else "needs several chips"
+        size = f"an estimated {each.cores:,} cores on {each.chips:,} chip{'s' * (each.chips > 1)}"
+        output.say(
+            f"{each.chip}: {verdict}, with {size}. The tightest limit is {each.limit}, in '{each.layer}'.",
+            "green" if each.fits else "yellow",
+        )
+        for obstacle in each.obstacles:
+            output.say(f"  {obstacle}")
+
+
+def _show_cost(output: Output, cost: Cost) -> None:
+    output.data |= asdict(cost)
+    rows = [
+        (w.population, f"{w.spikes:,.0f}", f"{w.synaptic_operations:,.0f}", w.peak_sum or "")
+        for w in cost.populations
+    ]
+    output.table(["Each inference", ">Spikes", ">Synaptic operations", ">Peak of the accumulator"], rows)
+    low, high = (joules * 1e6 for joules in cost.estimated_energy)
+    output.say(
+        f"Each inference takes {cost.spikes:,.0f} spikes and {cost.synaptic_operations:,.0f} synaptic operations."
+    )
+    output.say(
+        f"Estimated energy, at Loihi 1's published costs and without static power: {low:.4g} to {high:.4g} uJ."
+    )
+    if cost.accumulator_overflows:
+        names = ", ".join(cost.accumulator_overflows)
+        output.say(f"On a real chip, this input would overflow the 16-bit accumulator of: {names}.", "red")
+
+
+def _span(bounds: Any) -> str:
+    return "" if bounds is None else " to ".join(f"{x:,.0f}" if x == round(x) else f"{x:.3g}" for x in bounds)

@@ -1,0 +1,95 @@
+"""The options by which commands are given a network and its input."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NamedTuple
+
+from typer import Argument, Option
+
+from spikerig.models.errors import InputError
+
+if TYPE_CHECKING:
+    from spikerig.models.arrays import Array
+    from spikerig.models.network import Network
+    from spikerig.sim.signals import Inputs
+
+Net = Annotated[Path, Argument(help="A .snn file, a run, or a .nir graph with --dt.")]
+Dt = Annotated[float | None, Option(help="The length of a step in seconds, for NIR.")]
+InputRange = Annotated[
+    tuple[float, float] | None,
+    Option(metavar="LOW HIGH", help="The values that an imported network takes, if not spikes."),
+]
+InputFile = Annotated[
+    Path | None,
+    Option("--input", help="An .npy array (samples, steps, *shape), or an .npz with one for each port."),
+]
+Data = Annotated[str | None, Option(help="A labelled data set, as for train. Its test split is used.")]
+Limit = Annotated[int | None, Option(min=1, help="Use at most this many samples.")]
+Chip = Annotated[str | None, Option(help="Quantise for loihi1 or loihi2.")]
+Bits = Annotated[int | None, Option(help="Quantise with weights of this many bits, from 2 to 8.")]
+
+
+class Samples(NamedTuple):
+    """A command's input and its labels. Either may be absent."""
+
+    inputs: Inputs | None
+    labels: Array | None
+
+
+def read_samples(net: Network, file: Path | None, data: str | None, limit: int | None) -> Samples:
+    """Read `--input` or `--data`."""
+    if file and data:
+        raise InputError("Give --input or --data, not both.")
+    if data:
+        from spikerig.host.data import load_test_split
+
+        return Samples(*load_test_split(data, net, limit))
+    if not file:
+        return Samples(None, None)
+    from spikerig.sim.recording import read_arrays
+    from spikerig.sim.signals import by_port
+
+    return Samples(
+        {name: x[:limit] if x.ndim else x for name, x in by_port(net, read_arrays(file)).items()}, None
+    )
+
+
+def read_network(
+    path: Path,
+    dt: float | None,
+    input_range: tuple[float, float] | None,
+    chip: str | None = None,
+    bits: int | None = None,
+) -> Network:
+    """Load a network, and quantise it if `--chip` or `--bits` asks for that."""
+    from spikerig.host.interchange import load
+    from spikerig.host.runs import Run
+
+    if path.is_dir() and not input_range:
+        return Run.open(path).network(chip, bits)
+    return quantized(load(path, dt, input_range=input_range), chip, bits)
+
+
+def quantized(net: Network, chip: str | None, bits: int | None) -> Network:
+    """Apply `--chip` and `--bits`. An integer network needs nothing more than to suit the chip."""
+    from spikerig.models.quantization import check_chip, quantize
+
+    if net.integer and bits is None:
+        check_chip(net, chip or "loihi2")
+        return net
+    return (
+        net if chip is None and bits is None else quantize(net, chip or "loihi2", 8 if bits is None else bits)
+    )
+
+
+def check_outputs(outputs: Iterable[Path | None], sources: Iterable[Path | str | None]) -> None:
+    """Refuse, before any work is done, to write over a folder, a run's own file, or what the command reads."""
+    from spikerig.host.runs import check_not_in_run
+
+    read = [Path(source) for source in sources if source and Path(source).is_file()]
+    for path in filter(None, outputs):
+        check_not_in_run(path)
+        if path.is_dir() or (path.exists() and any(map(path.samefile, read))):
+            raise InputError(f"{path} is a folder, or a file that this command reads: write to another file.")

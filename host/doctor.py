@@ -1,0 +1,43 @@
+"""Find out which backends work here, by running one neuron on each."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from spikerig.sim import progress
+from spikerig.sim.backend import find_backend, installed_backends, run
+from spikerig.sim.suite import cases
+from spikerig.targets.lava import Lava, environment
+
+
+class Finding(NamedTuple):
+    """Whether a backend ran and, if not, what to do about it."""
+
+    available: bool
+    detail: str
+
+
+def examine(make_lava: bool) -> dict[str, Finding]:
+    """Try every installed backend. Lava's environment is made only if `make_lava` asks for that."""
+    return {
+        name: _try(name, make_lava) for name in progress.track(sorted(installed_backends()), "Trying targets")
+    }
+
+
+def _try(name: str, make_lava: bool) -> Finding:
+    try:
+        backend = find_backend(name)
+        if isinstance(backend, Lava) and backend.is_managed and not (make_lava or environment.is_ready()):
+            return Finding(
+                False, "Its environment is made on first use, or now by: spikerig doctor --setup lava"
+            )
+        if reason := backend.missing():
+            return Finding(False, reason)
+        case = next((case for case in cases() if not backend.obstacles(case.net)), None)
+        if case and not np.array_equal(run(case.net, case.inputs, backend).output, case.output):
+            return Finding(False, f"It runs, but gives wrong spikes: see spikerig conform --suite {name}")
+    except Exception as error:  # noqa: BLE001 - one broken install or plug-in must not hide the others
+        return Finding(False, str(error) or type(error).__name__)
+    return Finding(True, f"The simulator, in {backend.python()}" if isinstance(backend, Lava) else "")

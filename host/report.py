@@ -1,0 +1,57 @@
+"""One self-contained HTML page: the verdict first, then the evidence."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from importlib.metadata import version
+from importlib.resources import files
+from typing import NamedTuple
+
+import jinja2
+
+from spikerig.host import figures
+from spikerig.host.runs import Record
+from spikerig.models.files import write_bytes
+from spikerig.sim.verdicts import Report
+
+
+class Stage(NamedTuple):
+    """The accuracy of one form of the network, on a stated number of test samples."""
+
+    name: str
+    accuracy: float
+    samples: int
+    agreement: float | None = None
+
+
+def write_html(
+    report: Report,
+    path: str | os.PathLike[str],
+    title: str = "spikerig",
+    *,
+    stages: Sequence[Stage] = (),
+    record: Record | None = None,
+) -> None:
+    """Write the page. `stages` replaces the report's own scores, and `record` adds a run's curves."""
+    traced = [r for r in report.results if r.first_mismatch and r.diagnosis and r.diagnosis.expected_voltage]
+    # A peer that differs is the one worth looking at.
+    peers = [
+        r.backend for r in sorted(report.results, key=lambda r: r.passed) if r.backend in report.excerpts
+    ]
+    reference = report.excerpts.get("")
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    page = environment.from_string((files("spikerig.host") / "report.html.jinja").read_text("utf-8")).render(
+        title=title,
+        report=report,
+        version=version("spikerig"),
+        stages=stages or [Stage(s.stage, s.accuracy, report.samples, s.agreement) for s in report.scores],
+        voltages={r.backend: figures.voltages(r.backend, r.first_mismatch, r.diagnosis) for r in traced},  # type: ignore[arg-type]
+        training=record and record.training and figures.training(record.training),
+        evolution=record and record.evolution and figures.evolution(record.evolution),
+        rasters=reference
+        and figures.rasters(reference, (peers[0], report.excerpts[peers[0]]) if peers else None),
+    )
+    write_bytes(path, page.encode(errors="replace"))

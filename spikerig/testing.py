@@ -1,0 +1,36 @@
+"""Conformance as an assertion, for your own tests."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from spikerig.models.network import Network
+from spikerig.sim.conformance import Peer, conform
+from spikerig.sim.signals import Inputs
+from spikerig.sim.suite import qualify
+from spikerig.sim.verdicts import Report
+
+
+def assert_conforms(
+    net: Network,
+    inputs: Inputs | None = None,
+    against: Peer | Iterable[Peer] = ("lava", "brian2", "nest"),
+    **options: Any,
+) -> Report:
+    """Fail unless every peer ran and agreed with the engine. The arguments are those of `spikerig.conform`."""
+    __tracebackhide__ = True
+    return _require(conform(net, inputs, against, **options))
+
+
+def assert_qualifies(target: Any) -> Report:
+    """Fail unless a backend, or the one of that name, gets right every rule that it does not decline."""
+    __tracebackhide__ = True
+    return _require(qualify(target))
+
+
+def _require(report: Report) -> Report:
+    __tracebackhide__ = True
+    if not report.conforms:
+        raise AssertionError(str(report))
+    return report

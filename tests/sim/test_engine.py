@@ -1,0 +1,130 @@
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from networks import chain, images, random_network, sew, spikes
+
+import spikerig
+from spikerig import Conv, Graded, Input, InputError, Network, Recording, TargetError
+from spikerig.sim import engine
+from spikerig.sim.signals import random_inputs
+
+
+@pytest.mark.parametrize(
+    ("channels", "high", "fill"),
+    [(3, 1, None), (20, 5, None), (70, 255, None), (200, 1, 127), (130, 3, -128)],
+)
+def test_integer_convolutions_are_exact_past_16_bits(channels, high, fill):
+    rng = np.random.default_rng(0)
+    weight = (
+        rng.integers(-20, 21, (channels, channels, 3, 2))
+        if fill is None
+        else np.full((channels, channels, 3, 3), fill)
+    )
+    x = rng.integers(0, high + 1, (2, 2, channels, 4, 5))
+    x[0, 0] = high
+    conv = Conv("in", "out", weight, padding=(1, 0), stride=(2, 1))
+    populations = {
+        "in": Input(x.shape[2:], kind="values", high=high),
+        "out": Graded(conv.output_shape(x.shape[2:])),
+    }
+    expected = torch.conv2d(
+        torch.tensor(x).flatten(0, 1), torch.tensor(weight), padding=(1, 0), stride=(2, 1)
+    )
+    output = spikerig.run(Network(populations, [conv], "out", integer=True), x).output
+    np.testing.assert_array_equal(output.reshape(expected.shape), expected)
+
+
+def test_a_cpu_without_vector_extensions_gives_the_same_spikes(tmp_path):
+    net, x = sew(width=20).integer_network(), images((2, 7, 10))
+    net.save(tmp_path / "net.snn")
+    np.save(tmp_path / "x.npy", x)
+    environment = os.environ | {
+        "NUMBA_CPU_NAME": "generic",
+        "NUMBA_CACHE_DIR": str(tmp_path),
+        "ONEDNN_MAX_CPU_ISA": "AVX2",
+    }
+    command = "deploy net.snn --target engine --input x.npy --out y.npz"
+    subprocess.run(
+        [sys.executable, "-m", "spikerig", *command.split()], cwd=tmp_path, env=environment, check=True
+    )
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npz")["output"], spikerig.run(net, x).output)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_sample_depends_on_neither_its_batch_nor_earlier_calls_nor_chunks(seed, monkeypatch):
+    net = random_network(seed)
+    x = random_inputs(net, 5, seed)["in"]
+    whole = spikerig.run(net, x, record="all", voltages=True)
+    monkeypatch.setattr(engine, "_CHUNK", 1)
+    for i in (3, 0):
+        alone = spikerig.run(net, x[i : i + 1], record="all", voltages=True)
+        for part, reference in ((alone, whole), (alone.voltages, whole.voltages)):
+            for name, values in part.items():
+                np.testing.assert_array_equal(values[0], reference[name][i])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_stepping_gives_the_batch_late_by_the_latency(seed):
+    net = random_network(seed)
+    x = random_inputs(net, 2, seed)["in"][:, :25]
+    with spikerig.connect(net) as link:
+        for sample, expected in zip(x, spikerig.run(net, x).output, strict=True):
+            answers = np.array([link.step(frame) for frame in sample])
+            assert not answers[: link.latency].any()
+            np.testing.assert_array_equal(answers[link.latency :], expected[: 25 - link.latency])
+            link.reset()
+    with pytest.raises(TargetError, match="closed"):
+        link.step(x[0, 0])
+
+
+def test_a_still_image_is_that_image_at_every_step():
+    net, x = sew().integer_network(), images((2, 7, 10))
+    frames = np.repeat(x[:, None], 3, axis=1)
+    frames[0, 1] = 0  # so that the batch is not constant in time
+    np.testing.assert_array_equal(spikerig.run(net, frames).output[1:], spikerig.run(net, x).output[1:])
+
+
+def test_threads_may_share_a_network():
+    net, x = sew(width=16).integer_network(), images((2, 7, 10), 40)
+    with ThreadPoolExecutor(4) as pool:
+        outputs = list(pool.map(lambda _: spikerig.run(net, x).output, range(8)))
+    assert all((output == outputs[0]).all() for output in outputs)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "options", "cause"),
+    [
+        (np.zeros((2, 6)), {}, r"shape \(samples, steps, 6\), not \(2, 6\)"),
+        (np.zeros((0, 3, 6)), {}, "empty"),
+        (np.full((1, 3, 6), 0.5), {}, "takes spikes"),
+        (np.full((1, 3, 6), np.nan), {}, "NaN"),
+        ({"x": np.zeros((1, 3, 6))}, {}, "by name: in"),
+        (np.zeros((1, 3, 6)), {"record": ["hiden"]}, "no population 'hiden'"),
+        (np.zeros((1, 3, 6)), {"target": "loihi3"}, "no target 'loihi3'"),
+        (np.broadcast_to(np.zeros(6), (100, 10**10, 6)), {}, "GB"),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause(inputs, options, cause):
+    with pytest.raises(InputError, match=cause):
+        spikerig.run(chain(), inputs, **options)
+
+
+def test_values_outside_the_declared_range_are_refused():
+    with pytest.raises(InputError, match="from 0 to 255, but has -1 to"):
+        spikerig.run(sew().integer_network(), images((2, 7, 10)) - 1.0)
+
+
+def test_a_recording_file_is_plain_arrays_and_remembers_its_origin(tmp_path):
+    net = chain()
+    recording = spikerig.run(net, spikes(net), record="all")
+    recording.save(tmp_path / "y.npz")
+    assert sorted(np.load(tmp_path / "y.npz")) == ["hidden", "out", "output"]
+    loaded = Recording.load(tmp_path / "y.npz")
+    assert loaded.hashes == recording.hashes
+    assert loaded.hashes[0] == net.digest
+    np.testing.assert_array_equal(loaded.output, recording["out"])

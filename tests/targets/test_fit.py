@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+from networks import sew
+
+import spikerig
+from spikerig import LIF, Conv, Dense, Input, Network, OneToOne
+from spikerig.models.chips import CHIPS
+from spikerig.targets.energy import measure
+from spikerig.targets.fit import fit
+
+
+def layer(n_in, n_out):
+    projection = (
+        OneToOne("in", "out") if n_in == n_out else Dense("in", "out", np.ones((n_out, n_in), np.int16))
+    )
+    return Network({"in": Input(n_in), "out": LIF(n_out)}, [projection], "out")
+
+
+@pytest.mark.parametrize(
+    ("net", "chip", "cores", "chips", "limit"),
+    [
+        (layer(4096, 4096), "loihi1", 4, 1, "neurons"),
+        (layer(4096, 4096), "loihi2", 1, 1, "neurons"),
+        (layer(2048, 256), "loihi1", 4, 1, "bytes of memory"),
+        (layer(2**18, 2**18), "loihi1", 256, 2, "neurons"),
+    ],
+)
+def test_cores_follow_the_limit_that_binds(net, chip, cores, chips, limit):
+    result = fit(net, CHIPS[chip])
+    assert (result.cores, result.chips, result.limit, result.fits) == (cores, chips, limit, chips == 1)
+
+
+def test_a_neuron_with_too_many_inputs_names_the_limit_and_the_layer():
+    result = fit(layer(5000, 3), CHIPS["loihi1"])
+    assert (result.fits, result.layer, result.limit) == (False, "out", "input axons")
+    assert result.obstacles == ["one neuron of 'out' needs 5,000 input axons, and a core has 4,096"]
+    assert fit(layer(5000, 3), CHIPS["loihi2"]).fits
+
+
+def test_a_wide_fan_out_spreads_its_source_over_more_cores():
+    populations = {"in": Input(1024), "source": LIF(1024), "out": LIF(1024)}
+    net = Network(
+        populations, [OneToOne("in", "source"), Dense("source", "out", np.ones((1024, 1024)))], "out"
+    )
+    source, out = fit(net, CHIPS["loihi1"]).placements
+    assert (out.cores, source.cores, source.limit) == (8, 2, "output axons")
+
+
+def test_a_sew_net_needs_loihi2s_graded_spikes():
+    net = sew().integer_network()
+    assert fit(net, CHIPS["loihi2"]).fits
+    assert "graded" in fit(net, CHIPS["loihi1"]).obstacles[0]
+
+
+def test_work_and_energy_are_counted_from_the_spikes():
+    conv = Conv("in", "out", [[[[1, 0, 1]]]], padding=(0, 1))
+    net = Network({"in": Input((1, 1, 4)), "out": LIF((1, 1, 4), threshold=0.5)}, [conv], "out")
+    x = np.zeros((2, 3, 1, 1, 4))
+    x[0, 0, ..., 0] = x[1, :, ..., 2] = 1  # an edge pixel reaches one neuron, and an inner one two
+    cost = measure(net, x)
+    assert (cost.synaptic_operations, cost.spikes, cost.neuron_updates) == (3.5, 3.5, 12)
+    assert cost.estimated_energy == pytest.approx(
+        [(3.5 * 23.6 + 12 * each) * 1e-12 for each in (52, 81)], abs=1e-15
+    )
+
+
+@pytest.mark.parametrize(("n_active", "overflows"), [(129, []), (130, ["out"])])
+def test_the_accumulator_is_checked_on_the_data(n_active, overflows):
+    cost = measure(spikerig.quantize(layer(200, 1)), (np.arange(200) < n_active).reshape(1, 1, 200))
+    assert (cost.populations[0].peak_sum, cost.accumulator_overflows) == (254 * n_active, overflows)

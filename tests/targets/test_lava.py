@@ -1,0 +1,193 @@
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from networks import chain, images, sew, spikes
+
+import spikerig
+from spikerig import TargetError, UnsupportedError
+from spikerig.targets import lava
+from spikerig.targets.lava import environment, plan, session
+
+
+@pytest.mark.parametrize("kind", ["if", "lif"])
+@pytest.mark.parametrize("join", ["add", "and", "iand"])
+def test_each_join_is_spike_exact_on_non_square_images(join, kind, monkeypatch):
+    if kind == "lif":  # on Lava's Conv, where so small a net would otherwise be unrolled
+        monkeypatch.setattr(lava, "_to_unroll", lambda net, n_steps: [])
+    net = sew(join, kind).integer_network()
+    report = spikerig.conform(net, images((2, 7, 10)), ["lava"])
+    assert report.results[0].verdict == "spike-exact", report
+    assert report.results[0].neurons_compared == report.neurons
+    assert not report.notes
+
+
+def test_a_deep_net_runs_in_stages_within_1024_descriptors(tmp_path):
+    sew(model="sew34", width=2, steps=2).integer_network().save(tmp_path / "net.snn")
+    command = f'ulimit -n 1024 && "{sys.executable}" -m spikerig conform net.snn --against lava'
+    assert subprocess.run(["sh", "-c", command], cwd=tmp_path, check=False).returncode == 0
+
+
+def test_a_closed_loop_answers_as_the_engines_does():
+    net = spikerig.quantize(
+        chain(delay=2, voltage_decay=0.9, current_decay=0.4, voltage_bias=0.3, current_bias=0.1)
+    )
+    with spikerig.connect(net, "lava") as remote, spikerig.connect(net) as local:
+        assert remote.latency == local.latency
+        for sample in spikes(net, 2, 15):
+            answers = np.array([[link.step(x) for link in (remote, local)] for x in sample])
+            assert answers.any()
+            np.testing.assert_array_equal(answers[:, 0], answers[:, 1])
+            remote.reset()
+            local.reset()
+
+
+@pytest.mark.parametrize(
+    ("net", "cause"),
+    [
+        (spikerig.quantize(chain(refractory=1)), "'hidden' has a refractory period"),
+        (chain(reset="subtract"), "'hidden' resets by subtraction"),
+        (chain(delay=70), "longest is 63"),
+        (sew().float_network(), "is graded.*quantise"),
+    ],
+)
+def test_what_lava_lacks_is_refused_before_anything_runs(net, cause, monkeypatch):
+    monkeypatch.delattr(lava, "Session")
+    with pytest.raises(UnsupportedError, match=cause):
+        spikerig.run(net, spikes(net), "lava")
+
+
+@pytest.mark.parametrize(
+    ("net", "x"),
+    [
+        (sew("add", "lif").integer_network(), np.repeat(images((2, 7, 10), 2), 3, axis=0)),
+        (spikerig.quantize(chain(delay=1, voltage_bias=1.1)), spikes(chain())[0]),
+    ],
+)
+def test_an_exported_folder_runs_its_own_example_without_spikerig(net, x, tmp_path):
+    spikerig.export(net, tmp_path / "my_net")
+    np.save(tmp_path / "x.npy", x)
+    example = re.search(r"```python\n(.*?)```", (tmp_path / "my_net" / "README.md").read_text(), re.DOTALL)[1]
+    (tmp_path / "program.py").write_text(example)
+    subprocess.run([lava.Lava().python(), "-E", "program.py"], cwd=tmp_path, check=True, timeout=120)
+    expected = spikerig.run(net, x.reshape(-1, net.steps or len(x), *x.shape[1:])).output
+    np.testing.assert_array_equal(np.load(tmp_path / "output.npy").reshape(expected.shape), expected)
+
+
+def test_an_export_holds_only_what_the_chip_has(tmp_path):
+    with pytest.raises(UnsupportedError, match="one for each process"):
+        spikerig.export(chain(n_out=8, threshold=np.linspace(1, 2, 8)), tmp_path / "net")
+
+
+@pytest.fixture
+def leftovers(tmp_path, monkeypatch):
+    """Fail if a test leaves a process, shared memory, a descriptor or a temporary file."""
+    lava.Lava().python()
+    folder = Path(tempfile.mkdtemp())
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+
+    def processes():
+        ours = [
+            p
+            for p in psutil.process_iter(["environ"])
+            if (p.info["environ"] or {}).get("TMPDIR", "").startswith(f"{folder}/")
+        ]
+        return sorted(ours, key=lambda p: p.pid)
+
+    def state():
+        return (
+            processes(),
+            set(Path("/dev/shm").glob("psm_*")),
+            psutil.Process().num_fds(),
+            list(folder.iterdir()),
+        )
+
+    before = state()
+    yield processes
+    deadline = time.monotonic() + 10
+    while state() != before and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert state() == before
+    folder.rmdir()
+
+
+@pytest.mark.usefixtures("leftovers")
+def test_repeated_runs_leave_nothing():
+    for _ in range(2):
+        assert spikerig.run(chain(), spikes(chain()), "lava").output.any()
+
+
+@pytest.mark.parametrize(
+    ("sent", "cause"), [(signal.SIGKILL, "ended with SIGKILL"), (signal.SIGSTOP, "hung")]
+)
+def test_a_crash_or_a_hang_becomes_an_error(sent, cause, leftovers, monkeypatch):
+    monkeypatch.setattr(session, "IDLE_SECONDS", 3)
+    with spikerig.connect(chain(), "lava") as link:
+        link.step(np.ones(6))
+        leftovers()[-2].send_signal(sent)
+        time.sleep(0.2)
+        with pytest.raises(TargetError, match=cause):
+            link.step(np.ones(6))
+
+
+@pytest.mark.usefixtures("leftovers")
+def test_an_exception_inside_one_of_lavas_processes_gives_its_cause(monkeypatch):
+    lower = plan.lower
+
+    def spoilt(*args):
+        result = lower(*args)
+        result.processes[0]["args"]["du"] = "fast"
+        return result
+
+    monkeypatch.setattr(plan, "lower", spoilt)
+    with pytest.raises(TargetError, match="TypeError: unsupported operand"):
+        spikerig.run(chain(), spikes(chain()), "lava")
+
+
+@pytest.mark.parametrize(("sent", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_ending_the_command_ends_lava(sent, code, leftovers, tmp_path):
+    chain().save(tmp_path / "net.snn")
+    np.save(tmp_path / "x.npy", spikes(chain(), 1, 10**6))
+    command = [sys.executable, "-m", "spikerig", "deploy", "net.snn", "--target", "lava", "--input", "x.npy"]
+
+    def as_in_a_terminal():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    with subprocess.Popen(
+        command, cwd=tmp_path, stderr=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal
+    ) as host:
+        while len(leftovers()) < 10 and host.poll() is None:
+            time.sleep(0.2)
+        host.send_signal(sent)
+        assert "Traceback" not in host.communicate(timeout=30)[1]
+    assert host.returncode == code
+
+
+def test_an_environment_that_cannot_be_made_is_exit_code_3_with_the_fix(cli, tmp_path, monkeypatch):
+    for key, value in {"SPIKERIG_CACHE": tmp_path, "UV_OFFLINE": 1, "UV_NO_CACHE": 1}.items():
+        monkeypatch.setenv(key, str(value))
+    monkeypatch.delenv("SPIKERIG_LAVA_PYTHON", raising=False)
+    answer = cli("doctor", "--setup", "lava")
+    assert answer.code == 3
+    assert "package index" in answer.stderr
+    assert "--lava-python" in answer.stderr
+    assert not environment.is_ready()
+
+
+@pytest.mark.parametrize(
+    ("python", "cause"), [(sys.executable, "NumPy 2"), (os.devnull, "must name a Python")]
+)
+def test_an_interpreter_without_lava_is_exit_code_3(python, cause, cli, tmp_path):
+    chain().save(tmp_path / "net.snn")
+    answer = cli("conform", tmp_path / "net.snn", "--against", "lava", "--lava-python", python)
+    assert (answer.code, answer.data["conforms"]) == (3, False)
+    assert cause in answer.data["results"][0]["rule"]
