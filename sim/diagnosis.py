@@ -101,7 +101,10 @@ def _rerun_backend(net: Network, known: Signals, backend: Backend, first: Mismat
 def _rerun_recording(net: Network, known: Signals, recorded: Trace) -> _Alone:
     """A recording cannot be run again, so drive each of the engine's populations by the recorded spikes."""
     driving = {name: known[name] for name in net.inputs}
-    driving |= {name: _as_signal(net, name, x) for name, x in recorded.activity.items()}
+    for name, x in recorded.activity.items():
+        signal = _as_signal(net, name, x)
+        if np.array_equal(signal.ravel(), x.ravel()):  # what the network could never emit cannot drive it
+            driving[name] = signal
     result = _Alone({}, recorded.voltages)
     for name in (name for name in net.neurons if name in recorded.activity):
         if alone := run_alone(Engine(), net, name, driving, voltages=True):

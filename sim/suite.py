@@ -113,11 +113,11 @@ def _integer_neurons() -> Iterator[Case]:
     yield _single("resets to zero", "111111", ".1.1.1", 3, threshold=4 * u)
     yield _single("each sample starts from rest", "111.. 1.... ..111", "..1.. ..... ....1", threshold=2 * u)
     yield _single("voltage leak", "1.1.11", ".....1", 8, threshold=11 * u, voltage_decay=0.5)
-    # 128 keeps 64.03 and -128 keeps -64.03, so rounding up or down instead of towards zero changes a spike.
+    # 128 keeps 64.03 and -85 keeps -42.52, so rounding up or down instead of towards zero changes a spike.
     slow = {"voltage_decay": 2049 / 4096}
-    yield _single("a leak rounds a positive voltage down", "11.111", ".....1", threshold=192, **slow)
+    yield _single("a leak rounds a positive voltage down", "11.11", "....1", threshold=192, **slow)
     yield _single(
-        "a leak rounds a negative voltage up", "1...", ".111", -2, threshold=0, voltage_bias=68, **slow
+        "a leak rounds a negative voltage up", "1...", ".111", -1, threshold=0, voltage_bias=43, **slow
     )
     yield _single("synaptic current", "1.....", "..1...", 8, threshold=13 * u, current_decay=0.5)
     yield _single("voltage bias", "......", "..1..1", threshold=2 * u, voltage_bias=u)

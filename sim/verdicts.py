@@ -85,7 +85,7 @@ class Result:
         if self.verdict in ("skipped", "unavailable", "silent"):
             return f"{self.backend}: {self.verdict}. {self.rule}"
         if self.first_mismatch is None:
-            return f"{self.backend}: {self.verdict} over {self.spikes_compared:,} spikes."
+            return f"{self.backend}: {self.verdict} over {self.spikes_compared:,} spike{'s' * (self.spikes_compared > 1)}."
         summary = f"{self.backend}: {self.mismatches:,} mismatches. The first is in {self.first_mismatch}."
         return f"{summary} {self.diagnosis}" if self.diagnosis else summary
 

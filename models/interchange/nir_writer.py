@@ -167,4 +167,10 @@ def _convolution(conv: Conv, weight: Array, source: tuple[int, ...], bias: Array
         full[group, :, group] = part
     full = full.reshape(len(weight), source[0], *weight.shape[2:])
     biases = np.zeros(len(weight)) if bias is None else np.broadcast_to(bias.ravel(), len(weight)).copy()
-    return nir.Conv2d(source[1:], full, conv.stride, conv.padding, conv.dilation, 1, biases)
+    # It also takes every kernel to be square, so the shorter side is filled with zeros.
+    margins, odd = np.divmod(max(weight.shape[2:]) - np.array(weight.shape[2:]), 2)
+    if odd.any():
+        raise _refuse(f"{conv} has a {weight.shape[2]}x{weight.shape[3]} kernel, which cannot be made square")
+    full = np.pad(full, [(0, 0), (0, 0), *((n, n) for n in margins)])
+    padding = tuple((conv.padding + margins * conv.dilation).tolist())
+    return nir.Conv2d(source[1:], full, conv.stride, padding, conv.dilation, 1, biases)

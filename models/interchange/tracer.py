@@ -114,7 +114,7 @@ class Tracer(TorchFunctionMode):
         rows, neurons = rows.reshape(-1, signal.size), neurons.reshape(-1, signal.size)
         if (neurons != torch.arange(signal.size)).any() or (rows != rows[:, :1]).any():
             raise LayoutError("its input's neurons are reordered, or mixed with steps or samples")
-        rank = min(ranks, key=lambda k: (k == 0, abs(k - len(signal.shape))))
+        rank = min(ranks, key=lambda k: (x.shape[x.ndim - k :] != signal.shape, k == 0))
         shape = tuple(x.shape[x.ndim - rank :]) or (1,)
         return Value(
             self.reshaped(signal, shape), rows[:, 0].view(x.shape[: x.ndim - rank]) % self._n_moments

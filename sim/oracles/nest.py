@@ -14,6 +14,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from spikerig.models.arrays import Array, per_neuron
 from spikerig.models.errors import UnsupportedError
@@ -45,9 +46,14 @@ class Nest(Backend):
         return [reason for stage in _stages(net) for reason in _obstacles(stage)]
 
     def run(self, net: Network, signals: Signals, record: Sequence[str], voltages: bool) -> Trace:
-        return run_in_stages(self, _stages(net), _run_stage, signals, record, voltages)
+        with _one_thread():
+            return run_in_stages(self, _stages(net), _run_stage, signals, record, voltages)
 
     def replay(self, net: Network, reference: Signals) -> Replay:
+        with _one_thread():
+            return self._replay(net, reference)
+
+    def _replay(self, net: Network, reference: Signals) -> Replay:
         trace, slack = Trace({}, {}), {}
         for name in progress.track(net.neurons, "Replaying on nest"):
             part, drivers = isolate(net, name)
@@ -66,6 +72,11 @@ class Nest(Backend):
                 lif, net.integer, voltages, reference[name]
             )
         return Replay(trace, slack)
+
+
+def _one_thread() -> Any:
+    """NEST can end up on torch's OpenMP runtime. It sets that to one thread, and crashes if it finds more."""
+    return threadpool_limits(1, "openmp")
 
 
 @cache
@@ -92,7 +103,7 @@ def _obstacles(stage: Network) -> list[str]:
             reasons.append(f"'{name}' rounds as it leaks, which NEST cannot do (conform replays it instead)")
         elif p.reset == "subtract":
             reasons.append(f"'{name}' resets by subtraction")
-        elif (p.threshold <= np.maximum(p.reset_voltage, 0)).any():
+        elif (_threshold(p) <= np.maximum(p.reset_voltage, 0)).any():
             reasons.append(f"'{name}' has a threshold that is not above both rest and reset")
     try:
         _timing(stage)
@@ -191,9 +202,8 @@ class _Kernel:
             floor = {"V_min": 0.0} if p.rectify else {}
             settings = {"tau_m": 1e-3, "V_th": _OUT_OF_REACH, "V_reset": 0.0, **common, **floor}
             return self.nest.Create("iaf_psc_delta", p.size, settings)
-        threshold = p.threshold if p.inclusive else np.nextafter(p.threshold, np.inf)  # NEST tests >=
         arrays = {
-            "V_th": threshold,
+            "V_th": _threshold(p),
             "V_reset": p.reset_voltage,
             "tau_m": _tau(p.voltage_decay, _has_current(p)),
         }
@@ -239,6 +249,11 @@ class _Kernel:
         )
         synapses = {"weight": weights, "delay": np.full(len(weights), float(latency))}
         self.nest.Connect(*ends, "one_to_one", {"synapse_model": "static_synapse", **synapses})
+
+
+def _threshold(lif: LIF) -> Array:
+    """NEST always tests `>=`."""
+    return np.asarray(lif.threshold if lif.inclusive else np.nextafter(lif.threshold, np.inf))
 
 
 def _tau(decay: Array, with_current: bool) -> Array:

@@ -5,7 +5,7 @@ from networks import images, sew
 from spikingjelly.activation_based import functional, neuron, surrogate
 
 import spikerig
-from spikerig.models.sew import SewResNet
+from spikerig.models.sew import Layer, SewResNet, fold_batch_norm
 from spikerig.models.sew_config import SewConfig
 from spikerig.models.surrogate import ALPHA, fire
 
@@ -47,13 +47,20 @@ def test_evaluation_mode_is_the_exported_network(model, join, kind, steps):
     np.testing.assert_allclose(module(torch.tensor(x)).numpy(), logits, rtol=1e-5)
 
 
-@pytest.mark.parametrize("join", ["add", "and", "iand"])
-def test_training_on_the_grid_sees_nearly_what_the_chip_will(join):
-    module, x = sew(join), torch.tensor(images((2, 7, 10), 32))
+@pytest.mark.parametrize("bits", [3, 8])
+def test_training_on_the_grid_uses_the_weights_that_the_chip_will(bits):
+    module = sew()
+    module.bits = bits
     module.move_to_grid()
     with torch.no_grad():
-        chip, trained = module.eval()(x), module.train()(x)
-    assert (chip - trained).abs().mean() < 0.1 * chip.std(0).mean() + 2e-3
+        for weight in module.parameters():
+            weight *= 0.97 if weight.ndim == 4 else 1.02  # the grid stays where it is as training goes on
+    net = module.integer_network()
+    layers = [part for part in module.modules() if isinstance(part, Layer)]
+    snapped = {x.name: (fold_batch_norm(x.conv.weight.double(), x.bn)[0], x.grid) for x in layers}
+    for name, (weight, grid) in (snapped | {"head": (module.head.weight, module.head_grid)}).items():
+        steps = (grid.snap(weight) / grid.step).detach()
+        np.testing.assert_allclose(steps, net.incoming[name][0].weight, atol=1e-3, err_msg=name)
 
 
 @pytest.mark.parametrize(("model", "millions"), [("sew18", 11.2), ("sew34", 21.3), ("sew50", 23.5)])

@@ -1,4 +1,7 @@
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,7 +22,7 @@ def subject():
     populations = {
         "in": Input((2, 5, 5)),
         "conv": LIF((3, 4, 4), threshold=6),
-        "leaky": LIF(12, threshold=40_000, voltage_decay=0.75, current_decay=0.5, voltage_bias=900),
+        "leaky": LIF(12, threshold=9000, voltage_decay=0.75, current_decay=0.5, voltage_bias=900),
         "loop": LIF(10, threshold=7, refractory=2),
         "sum": Graded(10, bias=-1, rectify=True),
         "out": LIF(4, threshold=9, reset="subtract"),
@@ -179,6 +182,16 @@ def test_a_network_too_big_for_an_oracle_is_sampled_and_says_so():
         == first.expected
         == 1
     )
+
+
+def test_nest_and_torch_share_a_process(needs):
+    script = (
+        "import torch, spikerig, networks; net = networks.chain()\n"
+        "for _ in range(2): torch.set_num_threads(2); spikerig.run(net, networks.spikes(net), 'nest')\n"
+        "assert torch.get_num_threads() == 2"
+    )
+    needs("nest")
+    assert subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], check=False).returncode == 0
 
 
 def test_nothing_passes_by_default():
