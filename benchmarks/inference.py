@@ -28,9 +28,7 @@ class StockLayer(nn.Module):
         super().__init__()
         self.linear = layer.SeqToANNContainer(ours.conv, ours.bn)
         is_if = ours.decay == 1
-        self.node = (
-            neuron.IFNode(step_mode="m") if is_if else neuron.LIFNode(decay_input=False, step_mode="m")
-        )
+        self.node = neuron.IFNode(step_mode="m") if is_if else neuron.LIFNode(decay_input=False, step_mode="m")
 
     def forward(self, x: Tensor) -> Tensor:
         return self.node(self.linear(x))
@@ -80,12 +78,7 @@ def compare(name: str, model: SewResNet, images: np.ndarray) -> None:
     if any((recording[key] != x).any() for key, x in model.activity(images[:8]).items()):
         raise SystemExit(f"{name}: the engine and torch differ on the integer network.")
     theirs = stock(model, torch.contiguous_format)(images[:8]).numpy()
-    if (
-        np.corrcoef(theirs.ravel(), spikerig.run(model.float_network(), images[:8]).output.mean(1).ravel())[
-            0, 1
-        ]
-        < 0.99
-    ):
+    if np.corrcoef(theirs.ravel(), spikerig.run(model.float_network(), images[:8]).output.mean(1).ravel())[0, 1] < 0.99:
         raise SystemExit(f"{name}: the engine and SpikingJelly differ on the float network.")
     active = np.mean([recording[key].mean() for key in net.lifs])
     for batch in (images[:1], images):
@@ -102,9 +95,7 @@ if __name__ == "__main__":
     run = parser.parse_args().run
     torch.set_num_threads(numba.config.NUMBA_NUM_THREADS)
     print(f"{torch.get_num_threads()} threads each, {torch.backends.cpu.get_cpu_capability()}\n")
-    print(
-        "| Model | Active | Batch | Engine, images/s | SpikingJelly, images/s | Ratio |\n|---|---|---|---|---|---|"
-    )
+    print("| Model | Active | Batch | Engine, images/s | SpikingJelly, images/s | Ratio |\n|---|---|---|---|---|---|")
     for name, model in (
         [(run, Run.open(run).model())] if run else [(m, random_model(m)) for m in ("sew-small", "sew18")]
     ):

@@ -37,7 +37,5 @@ net.save("digits.snn")
 report = spikerig.conform(net, images[1500:], ["lava"], labels=labels[1500:], original=original)
 print(report)
 for score in report.scores:
-    print(
-        f"{score.stage}: {score.accuracy:.1%} correct, and {score.agreement:.1%} as the float network answers"
-    )
+    print(f"{score.stage}: {score.accuracy:.1%} correct, and {score.agreement:.1%} as the float network answers")
 raise SystemExit(0 if report.conforms else 1)

@@ -61,9 +61,7 @@ def import_checkpoint(path: Path, given: Description) -> Network:
     steps = given.steps or getattr(model, "T", None)
     if given.example:
         if given.mean or given.std or given.shape:
-            raise InputError(
-                "--example is what the model is fed, as it is: leave --shape, --mean and --std out."
-            )
+            raise InputError("--example is what the model is fed, as it is: leave --shape, --mean and --std out.")
         return from_torch(model, read_arrays(given.example), steps, input_range=given.input_range)
     shape = as_shape(_numbers(given.shape, int, "--shape"))
     noise = np.random.default_rng(0).random((2, *shape))
@@ -71,8 +69,7 @@ def import_checkpoint(path: Path, given: Description) -> Network:
         low, high = given.input_range or (0, 1)
         return from_torch(model, low + noise * (high - low), steps, input_range=(low, high))
     mean, std = (
-        255 * np.array(_numbers(text, float, name))
-        for text, name in ((given.mean, "--mean"), (given.std, "--std"))
+        255 * np.array(_numbers(text, float, name)) for text, name in ((given.mean, "--mean"), (given.std, "--std"))
     )
     return from_torch(model, np.rint(255 * noise), steps, input_range=(0, 255), mean=mean, std=std)
 

@@ -63,18 +63,12 @@ class Dataset:
         """Return an input that takes these samples as they are, and standardises them."""
         x = self.train.x
         low, high = float(min(x.min(), self.test.x.min(), 0)), float(max(x.max(), self.test.x.max()))
-        high = (
-            255
-            if x.dtype == np.uint8 and x.ndim == 4 and high > 127
-            else max(high, 1 if high > 0.5 else high)
-        )
+        high = 255 if x.dtype == np.uint8 and x.ndim == 4 and high > 127 else max(high, 1 if high > 0.5 else high)
         some = x[:: -(-x.size // 2**22)].astype(float)
         if not (spread := some.std()):
             raise InputError("Every training sample is the same constant, so there is nothing to learn.")
         if x.ndim == 5:  # frames keep their zeros, and so their sparseness
-            return Input(
-                x.shape[2:], kind="values", low=low, high=high, scale=1 / spread, counts=is_whole(some)
-            )
+            return Input(x.shape[2:], kind="values", low=low, high=high, scale=1 / spread, counts=is_whole(some))
         mean = some.mean(axis=(0, 2, 3))[:, None, None]
         offset = np.rint(mean) if is_whole(some) else mean
         return Input(x.shape[1:], kind="values", low=low, high=high, offset=offset, scale=1 / spread)
@@ -104,9 +98,7 @@ def load_test_split(source: str, net: Network, limit: int | None) -> Split:
     if net.classes and set(data.classes) <= set(net.classes):
         test = Split(test.x, np.array([net.classes.index(name) for name in data.classes])[test.y])
     elif len(data.classes) > n_outputs:
-        raise InputError(
-            f"The data has {len(data.classes)} classes, but the network has {n_outputs} outputs."
-        )
+        raise InputError(f"The data has {len(data.classes)} classes, but the network has {n_outputs} outputs.")
     elif net.classes and not (_are_numbers(data.classes) or _are_numbers(net.classes)):
         unknown = next(name for name in data.classes if name not in net.classes)
         raise InputError(f"The data has the class '{unknown}', which the network does not know.")
@@ -136,28 +128,18 @@ def _assemble(splits: Sequence[Split], classes: Sequence[str] | None, origin: ob
     labels = [y[:, 0] if y.ndim == 2 and y.shape[1] == 1 else y for _, y in splits]
     for (x, _), y in zip(splits, labels, strict=True):
         if not len(x) or y.shape != (len(x),):
-            raise InputError(
-                f"{origin} needs one label for each of its {len(x)} samples, but has shape {y.shape}."
-            )
+            raise InputError(f"{origin} needs one label for each of its {len(x)} samples, but has shape {y.shape}.")
         if x.shape[1:] != splits[0].x.shape[1:]:
-            raise InputError(
-                f"{origin} has training samples {splits[0].x.shape[1:]} but test samples {x.shape[1:]}."
-            )
+            raise InputError(f"{origin} has training samples {splits[0].x.shape[1:]} but test samples {x.shape[1:]}.")
     joined = np.concatenate(labels)
     if joined.dtype.kind in "US":
         names, joined = np.unique(joined.astype(str), return_inverse=True)
         classes = names.tolist()
     n_classes = len(classes) if classes else _MAX_CLASSES
-    if (
-        not is_whole(as_finite(joined, f"The labels of {origin}"))
-        or joined.min() < 0
-        or joined.max() >= n_classes
-    ):
+    if not is_whole(as_finite(joined, f"The labels of {origin}")) or joined.min() < 0 or joined.max() >= n_classes:
         raise InputError(f"The labels of {origin} must be whole numbers from 0 to {n_classes - 1}.")
     numbered = np.split(joined.astype(np.int64), [len(labels[0])])
-    parts = [
-        Split(as_finite(x, f"The data in {origin}"), y) for (x, _), y in zip(splits, numbered, strict=False)
-    ]
+    parts = [Split(as_finite(x, f"The data in {origin}"), y) for (x, _), y in zip(splits, numbered, strict=False)]
     train, test = parts if parts[1:] else _divide(parts[0], 0.2, seed=0)
     return Dataset(train, test, classes or [str(i) for i in range(int(joined.max()) + 1)])
 
@@ -169,14 +151,10 @@ def _channels_first(x: Array, shape: Shape | None, origin: object) -> Array:
     if x.ndim == 3:
         return x[:, None]
     if x.ndim not in (4, 5):
-        raise InputError(
-            f"{origin} must hold images or frames of images, but has an array of shape {x.shape}."
-        )
+        raise InputError(f"{origin} must hold images or frames of images, but has an array of shape {x.shape}.")
     first, last = x.shape[-3] <= 4, x.shape[-1] <= 4
     if first and last and not shape:
-        raise InputError(
-            f"{origin} has shape {x.shape}, whose channels could be first or last: it is too small."
-        )
+        raise InputError(f"{origin} has shape {x.shape}, whose channels could be first or last: it is too small.")
     return np.moveaxis(x, -1, -3) if last else x
 
 
@@ -203,17 +181,11 @@ def _torchvision(name: str) -> Dataset:
 def _npz(path: Path, shape: Shape | None) -> Dataset:
     arrays = {key.lower(): value for key, value in read_npz(path).items()}
     suffixes = next(
-        (
-            s
-            for s in (["_train", "_test"], [""], ["_test"])
-            if all({f"x{k}", f"y{k}"} <= arrays.keys() for k in s)
-        ),
+        (s for s in (["_train", "_test"], [""], ["_test"]) if all({f"x{k}", f"y{k}"} <= arrays.keys() for k in s)),
         None,
     )
     if suffixes is None or (suffixes == ["_test"] and shape is None):
-        raise InputError(
-            f"{path} needs x_train, y_train, x_test and y_test, or x and y, but has: {', '.join(arrays)}."
-        )
+        raise InputError(f"{path} needs x_train, y_train, x_test and y_test, or x and y, but has: {', '.join(arrays)}.")
     if suffixes == ["_test"]:
         suffixes *= 2  # it is only to be tested on, so none of it is split off
     splits = [Split(_channels_first(arrays[f"x{k}"], shape, path), arrays[f"y{k}"]) for k in suffixes]
@@ -223,11 +195,7 @@ def _npz(path: Path, shape: Shape | None) -> Dataset:
 
 def _idx_folder(folder: Path) -> Dataset:
     def read(split: str, what: str) -> Array:
-        paths = [
-            p
-            for p in sorted(folder.iterdir())
-            if re.search(f"({split}).*{what}.*idx", p.name) and p.is_file()
-        ]
+        paths = [p for p in sorted(folder.iterdir()) if re.search(f"({split}).*{what}.*idx", p.name) and p.is_file()]
         if not paths or len({path.name.removesuffix(".gz").replace(".", "-") for path in paths}) > 1:
             raise InputError(f"{folder} needs one IDX file of {split} {what}, but has {len(paths)}.")
         return _read_idx(paths[0])
@@ -258,12 +226,7 @@ def _class_folders(root: Path, shape: Shape | None, size: int | None) -> Dataset
             f"{root} holds no IDX files, and no class folders of images or frames (alone or under train/ and test/)."
         )
     classes = sorted(set().union(*listings), key=lambda name: (len(name) * name.isdecimal(), name))
-    files = [
-        [(path, classes.index(name)) for name in listing for path in listing[name]] for listing in listings
-    ]
+    files = [[(path, classes.index(name)) for name in listing for path in listing[name]] for listing in listings]
     shape = shape or images.usual_shape([path for path, _ in files[0]], size)
-    splits = [
-        Split(images.read_samples([p for p, _ in part], shape), np.array([y for _, y in part]))
-        for part in files
-    ]
+    splits = [Split(images.read_samples([p for p, _ in part], shape), np.array([y for _, y in part])) for part in files]
     return _assemble(splits, classes, root)

@@ -57,9 +57,7 @@ def run_demo(out: Path, seed: int, overwrite: bool) -> Outcome:
         "Evolved, on the engine": run(net, x),
         "Evolved, on Lava's Loihi simulator": run(net, x, lava),
     }
-    stages = [
-        Stage(name, float((recording.predictions == y).mean()), len(y)) for name, recording in runs.items()
-    ]
+    stages = [Stage(name, float((recording.predictions == y).mean()), len(y)) for name, recording in runs.items()]
 
     progress.say("Comparing every spike of every layer.")
     report = conform(net, x[:_CONFORMED], [lava, *(oracle for oracle in oracles if not oracle.missing())])

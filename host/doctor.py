@@ -21,18 +21,14 @@ class Finding(NamedTuple):
 
 def examine(make_lava: bool) -> dict[str, Finding]:
     """Try every installed backend. Lava's environment is made only if `make_lava` asks for that."""
-    return {
-        name: _try(name, make_lava) for name in progress.track(sorted(installed_backends()), "Trying targets")
-    }
+    return {name: _try(name, make_lava) for name in progress.track(sorted(installed_backends()), "Trying targets")}
 
 
 def _try(name: str, make_lava: bool) -> Finding:
     try:
         backend = find_backend(name)
         if isinstance(backend, Lava) and backend.is_managed and not (make_lava or environment.is_ready()):
-            return Finding(
-                False, "Its environment is made on first use, or now by: spikerig doctor --setup lava"
-            )
+            return Finding(False, "Its environment is made on first use, or now by: spikerig doctor --setup lava")
         if reason := backend.missing():
             return Finding(False, reason)
         case = next((case for case in cases() if not backend.obstacles(case.net)), None)

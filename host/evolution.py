@@ -43,9 +43,7 @@ def evolve(
     model.bits = run.record.bits if bits is None else as_count(bits, "bits", 2, 8)
     data = load_data(source, model.port.shape)
     if data.digest() != run.record.data_digest:
-        raise InputError(
-            f"{source} is not the data that {run.folder} was trained on, so its validation split is lost."
-        )
+        raise InputError(f"{source} is not the data that {run.folder} was trained on, so its validation split is lost.")
     _, validation = data.hold_out(run.record.seed)
 
     def fitness(member: Array) -> Fitness:
@@ -56,9 +54,7 @@ def evolve(
     history = cade.evolve(members, fitness, schedule, np.random.default_rng(as_count(seed, "seed")))
     # The best goes last, as a run's final weights are its last checkpoint.
     ranked = [members[i] for i in sorted(range(len(members)), key=history[-1].scores.__getitem__)]
-    checkpoints = [
-        {key: x.clone() for key, x in _load(model, member).state_dict().items()} for member in ranked
-    ]
+    checkpoints = [{key: x.clone() for key, x in _load(model, member).state_dict().items()} for member in ranked]
     record = replace(
         run.record,
         data=source if source == run.record.data else str(Path(source).resolve()),

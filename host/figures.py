@@ -34,8 +34,7 @@ def evolution(history: History) -> str:
 def rasters(reference: Mapping[str, Array], other: tuple[str, Mapping[str, Array]] | None) -> str:
     """Plot some neurons of some populations, with the samples side by side and any peer's spikes on top."""
     names = [
-        list(reference)[i]
-        for i in np.unique(np.linspace(0, len(reference) - 1, _RASTER_PANELS).round()).astype(int)
+        list(reference)[i] for i in np.unique(np.linspace(0, len(reference) - 1, _RASTER_PANELS).round()).astype(int)
     ]
     figure, panels = _figure(len(names), 1, height=0.5 + 1.25 * len(names), sharex=True)
     for name, axes in zip(names, panels, strict=True):
@@ -43,9 +42,7 @@ def rasters(reference: Mapping[str, Array], other: tuple[str, Mapping[str, Array
         rows = np.sort(np.random.default_rng(0).permutation(size)[:_RASTER_NEURONS])
         sides = [("engine", reference, {"marker": "s", "s": 9, "color": _PALE})]
         sides += (
-            [(other[0], other[1], {"marker": ".", "s": 6, "color": "#12263f"})]
-            if other and name in other[1]
-            else []
+            [(other[0], other[1], {"marker": ".", "s": 6, "color": "#12263f"})] if other and name in other[1] else []
         )
         for label, activity, style in sides:
             spikes = activity[name].reshape(-1, size)[:_RASTER_STEPS, rows]
@@ -55,11 +52,7 @@ def rasters(reference: Mapping[str, Array], other: tuple[str, Mapping[str, Array
         axes.set_title(f"{name}: {len(rows)} of {size:,} neurons", loc="left", fontsize=9, parse_math=False)
         axes.set(yticks=[], xlim=(-0.5, len(spikes) - 0.5), ylim=(-1, len(rows)))
     panels[-1].set_xlabel("Step, with the samples one after another")
-    _legend(
-        figure.legend(
-            *panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=2, markerscale=2
-        )
-    )
+    _legend(figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=2, markerscale=2))
     return _data_url(figure)
 
 
@@ -79,9 +72,7 @@ def _curves(history: History, x: str, loss: Mapping[str, str], accuracies: Mappi
     figure, panels = _figure(1, 2, height=2.5)
     for axes, series in zip(panels, (loss, accuracies), strict=True):
         for (key, label), colour in zip(series.items(), (_INK, _PALE), strict=False):
-            axes.plot(
-                [row[x] for row in history], [row[key] for row in history], ".-", color=colour, label=label
-            )
+            axes.plot([row[x] for row in history], [row[key] for row in history], ".-", color=colour, label=label)
         axes.set_xlabel(x.capitalize())
     panels[0].set_title(*loss.values(), loc="left", fontsize=10)
     panels[1].set_title("Validation accuracy", loc="left", fontsize=10)

@@ -25,9 +25,7 @@ def list_classes(folder: Path) -> dict[str, list[Path]]:
         return not any(part.startswith((".", "__")) for part in path.relative_to(folder).parts)
 
     classes = {
-        sub.name: [
-            p for p in sorted(sub.rglob("*")) if p.suffix.lower() in {*_IMAGES, ".npz"} and is_visible(p)
-        ]
+        sub.name: [p for p in sorted(sub.rglob("*")) if p.suffix.lower() in {*_IMAGES, ".npz"} and is_visible(p)]
         for sub in sorted(folder.iterdir())
         if sub.is_dir()
     }
@@ -58,9 +56,7 @@ def read_samples(paths: Sequence[Path], shape: Shape | None) -> Array:
     for path in progress.track(paths, "Reading the data"):
         samples.append(_read_frames(path) if path.suffix == ".npz" or not shape else _read_image(path, shape))
         if samples[-1].shape != samples[0].shape:
-            raise InputError(
-                f"{path} has frames of shape {samples[-1].shape}, but {paths[0]} has {samples[0].shape}."
-            )
+            raise InputError(f"{path} has frames of shape {samples[-1].shape}, but {paths[0]} has {samples[0].shape}.")
     return np.stack(samples)
 
 
@@ -93,9 +89,7 @@ def _read_image(path: Path, shape: Shape) -> Array:
 def _read_frames(path: Path) -> Array:
     frames = read_npz(path).get("frames")
     if frames is None or frames.ndim != 4:
-        raise InputError(
-            f"{path} has no 'frames' of shape (steps, C, H, W): integrate the events into frames first."
-        )
+        raise InputError(f"{path} has no 'frames' of shape (steps, C, H, W): integrate the events into frames first.")
     return frames.astype(np.uint8) if np.array_equal(frames, frames.clip(0, 255).round()) else frames
 
 

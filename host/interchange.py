@@ -37,9 +37,7 @@ def load(
     if input_range:
         raise InputError(f"{path} declares its own input range: only a NIR graph takes one.")
     if path.suffix.lower() in CHECKPOINTS and path.is_file():
-        raise InputError(
-            f"{path} is a checkpoint, which does not say what the model is: use 'spikerig export' first."
-        )
+        raise InputError(f"{path} is a checkpoint, which does not say what the model is: use 'spikerig export' first.")
     return Run.open(path).network() if path.is_dir() else snn.read(path)
 
 
@@ -85,9 +83,7 @@ def from_torch(
     """
     from spikerig.models.interchange.torch_reader import lower
 
-    net, x, observed = lower(
-        module, example, steps, input_range=input_range, mean=mean, std=std, classes=classes
-    )
+    net, x, observed = lower(module, example, steps, input_range=input_range, mean=mean, std=std, classes=classes)
     recording = run(net, x, record=observed.spikes)
     for name, batches in observed.spikes.items():
         spikes = np.concatenate(batches)
@@ -99,10 +95,6 @@ def from_torch(
             )
     expected = np.concatenate(observed.output)
     output = recording.output.reshape(*recording.output.shape[:2], -1)
-    if not np.allclose(
-        output.mean(axis=1, keepdims=True) if expected.shape[1] == 1 else output, expected, 1e-6, 1e-9
-    ):
-        raise UnsupportedError(
-            f"'{net.output}' cannot be lowered exactly: the module's output differs on the example."
-        )
+    if not np.allclose(output.mean(axis=1, keepdims=True) if expected.shape[1] == 1 else output, expected, 1e-6, 1e-9):
+        raise UnsupportedError(f"'{net.output}' cannot be lowered exactly: the module's output differs on the example.")
     return net

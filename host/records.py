@@ -21,9 +21,7 @@ def write_junit(report: Report, path: str | os.PathLike[str], name: str = "spike
     counts = {"tests": len(report.results), "failures": failures, "errors": errors, "skipped": 0}
     suite = ElementTree.Element("testsuite", {"name": name, **{key: str(n) for key, n in counts.items()}})
     for result in report.results:
-        case = ElementTree.SubElement(
-            suite, "testcase", classname=name, name=result.backend, time=str(result.seconds)
-        )
+        case = ElementTree.SubElement(suite, "testcase", classname=name, name=result.backend, time=str(result.seconds))
         if not result.passed:
             kind = "failure" if result.verdict == "mismatch" else "error"
             ElementTree.SubElement(case, kind, type=result.verdict, message=str(result)).text = str(result)
@@ -40,8 +38,6 @@ def write_csv(report: Report, path: str | os.PathLike[str]) -> None:
     writer = csv.writer(text := io.StringIO())
     writer.writerow(["stage", "samples", "accuracy", "agreement"])
     for score in report.scores:
-        stage = (
-            "'" * bool(re.match(r"\s*[=+\-@]", score.stage)) + score.stage
-        )  # a file's name is not a formula
+        stage = "'" * bool(re.match(r"\s*[=+\-@]", score.stage)) + score.stage  # a file's name is not a formula
         writer.writerow([stage, report.samples, score.accuracy, score.agreement])
     write_bytes(path, text.getvalue().encode(errors="replace"))

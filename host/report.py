@@ -36,9 +36,7 @@ def write_html(
     """Write the page. `stages` replaces the report's own scores, and `record` adds a run's curves."""
     traced = [r for r in report.results if r.first_mismatch and r.diagnosis and r.diagnosis.expected_voltage]
     # A peer that differs is the one worth looking at.
-    peers = [
-        r.backend for r in sorted(report.results, key=lambda r: r.passed) if r.backend in report.excerpts
-    ]
+    peers = [r.backend for r in sorted(report.results, key=lambda r: r.passed) if r.backend in report.excerpts]
     reference = report.excerpts.get("")
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
@@ -51,7 +49,6 @@ def write_html(
         voltages={r.backend: figures.voltages(r.backend, r.first_mismatch, r.diagnosis) for r in traced},  # type: ignore[arg-type]
         training=record and record.training and figures.training(record.training),
         evolution=record and record.evolution and figures.evolution(record.evolution),
-        rasters=reference
-        and figures.rasters(reference, (peers[0], report.excerpts[peers[0]]) if peers else None),
+        rasters=reference and figures.rasters(reference, (peers[0], report.excerpts[peers[0]]) if peers else None),
     )
     write_bytes(path, page.encode(errors="replace"))

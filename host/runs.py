@@ -100,9 +100,7 @@ class Run:
         try:
             model.load_state_dict(load_file(path))
         except (SafetensorError, RuntimeError) as error:
-            raise InputError(
-                f"{path} is damaged, or is not this run's ({str(error).splitlines()[0]})"
-            ) from None
+            raise InputError(f"{path} is damaged, or is not this run's ({str(error).splitlines()[0]})") from None
         return model.eval()
 
     def checkpoints(self) -> list[Path]:
@@ -131,9 +129,7 @@ def check_vacant(folder: Path, overwrite: bool, contents: Sequence[str] = _CONTE
         raise InputError(f"{nearest} is not a folder that can be written to.")
 
 
-def save_run(
-    folder: Path, model: SewResNet, checkpoints: Sequence[Mapping[str, Tensor]], record: Record
-) -> Run:
+def save_run(folder: Path, model: SewResNet, checkpoints: Sequence[Mapping[str, Tensor]], record: Record) -> Run:
     """Write a run. An earlier one in `folder` stays whole until every new file is on disk."""
     from safetensors.torch import save
 
@@ -145,9 +141,7 @@ def save_run(
             write_bytes(staging / file, save({key: tensor.contiguous() for key, tensor in state.items()}))
         model.float_network().save(staging / "float.snn")
         model.integer_network().save(staging / "model.snn")
-        write_bytes(
-            staging / "run.json", json.dumps({"version": VERSION, **asdict(record)}, indent=1).encode()
-        )
+        write_bytes(staging / "run.json", json.dumps({"version": VERSION, **asdict(record)}, indent=1).encode())
         (folder / "run.json").unlink(missing_ok=True)
         shutil.rmtree(folder / "checkpoints", ignore_errors=True)
         for name in reversed(_CONTENTS):

@@ -40,7 +40,5 @@ def describe_layers(net: Network) -> list[Layer]:
         is_bounded = ranges and name in net.lifs
         current = state_range(net.lifs[name], drive_bounds(p.shape, incoming, ranges)) if is_bounded else None
         n_synapses = sum(map(net.n_synapses, incoming))
-        layers.append(
-            Layer(name, type(p).__name__, p.shape, p.size, n_synapses, weights, ranges.get(name), current)
-        )
+        layers.append(Layer(name, type(p).__name__, p.shape, p.size, n_synapses, weights, ranges.get(name), current))
     return layers

@@ -28,9 +28,7 @@ class TorchModel(Backend):
     def of_run(cls, path: Path, net: Network) -> TorchModel:
         """Load the model of the run at `path`, whose network `net` must be."""
         if not is_run(path) or (run := Run.open(path)).network() != net:
-            raise InputError(
-                "'torch' is a run's own model: give the run's folder as the network, at its own bits."
-            )
+            raise InputError("'torch' is a run's own model: give the run's folder as the network, at its own bits.")
         return cls(run.model(), net)
 
     def obstacles(self, net: Network) -> list[str]:

@@ -31,10 +31,10 @@ _LABEL_SMOOTHING = 0.1
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to train. `shift` is in pixels. It and `flip` suit the data and the epochs unless they are given."""
+    """How to train. `shift` is in pixels. What is left as None is made to suit the data and the epochs."""
 
     epochs: int = 10
-    batch_size: int = 64
+    batch_size: int | None = None
     rate: float = 0.03
     shift: int | None = None
     flip: bool | None = None
@@ -44,7 +44,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         as_count(self.epochs, "epochs", 1)
-        as_count(self.batch_size, "The batch size", 2)
+        as_count(2 if self.batch_size is None else self.batch_size, "The batch size", 2)
         as_count(self.shift or 0, "shift")
         as_count(self.bits, "bits", 2, 8)
         as_count(self.seed, "seed")
@@ -93,6 +93,7 @@ def _suit(data: Dataset, config: SewConfig, recipe: Recipe) -> tuple[SewConfig, 
     if shift >= min(x.shape[-2:]):
         raise InputError(f"A shift of {shift} would move a {x.shape[-1]}x{x.shape[-2]} image out of sight.")
     recipe = replace(recipe, shift=shift, flip=data.mirrors if recipe.flip is None else recipe.flip)
+    recipe = replace(recipe, batch_size=recipe.batch_size or (32 if len(x) < 10_000 else 64))
     return replace(config, steps=x.shape[1]) if x.ndim == 5 else config, recipe
 
 
@@ -102,17 +103,19 @@ class _Trainer:
     def __init__(self, model: SewResNet, split: Split, recipe: Recipe) -> None:
         self.model, self.recipe, self.device = model, recipe, model.head.weight.device
         self.x, self.y = (torch.tensor(array, device=self.device) for array in split)
+        self.batch_size = min(recipe.batch_size or 64, len(self.y))
         # Even the smallest data set takes enough steps to give `evolve` its checkpoints.
-        self.epoch_steps = max(len(self.y) // recipe.batch_size, math.ceil(2 * _CHECKPOINTS / recipe.epochs))
+        self.epoch_steps = max(len(self.y) // self.batch_size, math.ceil(2 * _CHECKPOINTS / recipe.epochs))
         self.step, self.n_steps = 0, self.epoch_steps * recipe.epochs
         self.grid_step = self.n_steps - max(round(self.n_steps * _ON_GRID), _CHECKPOINTS)
         self.checkpoint_steps = set(np.linspace(self.grid_step, self.n_steps, _CHECKPOINTS + 1)[1:].round())
         self.checkpoints: list[dict[str, Tensor]] = []
+        # The head reads firing rates, which are small, so its weights have further to go than the rest.
+        groups = [{"params": [p for p in model.parameters() if p.ndim == 1], "lr": recipe.rate / 3}]
+        groups.append({"params": [model.head.weight], "lr": recipe.rate})
         self.optimizers = [
             Muon([p for p in model.parameters() if p.ndim == 4], recipe.rate),
-            torch.optim.AdamW(
-                [p for p in model.parameters() if p.ndim < 4], recipe.rate / 3, (0.9, 0.99), fused=True
-            ),
+            torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True),
         ]
         self.schedules = [torch.optim.lr_scheduler.LambdaLR(o, self._share_of_rate) for o in self.optimizers]
         self.batches = self._batches()
@@ -139,18 +142,14 @@ class _Trainer:
             schedule.step()
         self.step += 1
         if self.step in self.checkpoint_steps:
-            self.checkpoints.append(
-                {key: x.to("cpu", copy=True) for key, x in self.model.state_dict().items()}
-            )
+            self.checkpoints.append({key: x.to("cpu", copy=True) for key, x in self.model.state_dict().items()})
         return loss.detach()
 
     def _share_of_rate(self, step: int) -> float:
-        return min(
-            (step + 1) / (_WARM_UP * self.n_steps), 1, (self.n_steps - step) / (_COOL_DOWN * self.n_steps)
-        )
+        return min((step + 1) / (_WARM_UP * self.n_steps), 1, (self.n_steps - step) / (_COOL_DOWN * self.n_steps))
 
     def _batches(self) -> Iterator[tuple[Tensor, Tensor]]:
-        size = min(self.recipe.batch_size, len(self.y))
+        size = self.batch_size
         while True:
             for batch in torch.randperm(len(self.y), device=self.device).unfold(0, size, size):
                 yield _augment(self.x[batch], self.recipe.shift or 0, bool(self.recipe.flip)), self.y[batch]

@@ -43,9 +43,7 @@ def as_count(value: Any, what: str, least: int = 0, most: int = 2**31 - 1) -> in
 
 def as_shape(shape: int | Iterable[int]) -> Shape:
     """Return a population's shape as a tuple of positive sizes."""
-    sizes = tuple(
-        as_count(n, "A shape's size", 1) for n in (shape if isinstance(shape, Iterable) else [shape])
-    )
+    sizes = tuple(as_count(n, "A shape's size", 1) for n in (shape if isinstance(shape, Iterable) else [shape]))
     if not 1 <= len(sizes) <= 8 or math.prod(sizes) > MAX_NEURONS:
         raise InputError(f"A population has 1 to 8 axes and at most {MAX_NEURONS:,} neurons, not {sizes}.")
     return sizes
@@ -64,9 +62,7 @@ def as_finite(values: ArrayLike, what: str) -> Array:
 def as_parameter(values: ArrayLike, shape: Shape, what: str) -> Array:
     """Return the smallest float64 array that broadcasts to the same values over `shape`."""
     array = as_finite(values, what).astype(np.float64) + 0.0  # adding zero turns -0.0 into 0.0
-    if array.ndim > len(shape) or any(
-        n not in (1, m) for n, m in zip(array.shape[::-1], shape[::-1], strict=False)
-    ):
+    if array.ndim > len(shape) or any(n not in (1, m) for n, m in zip(array.shape[::-1], shape[::-1], strict=False)):
         raise InputError(f"{what} has shape {array.shape}, which does not broadcast to {shape}.")
     array = np.reshape(array, (1,) * (len(shape) - array.ndim) + array.shape)
     for axis in range(array.ndim):

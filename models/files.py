@@ -50,6 +50,4 @@ def check_version(header: Any, newest: int, what: object) -> None:
     if not isinstance(version, int) or version < 1:
         raise InputError(f"{what} has no valid format version.")
     if version > newest:
-        raise InputError(
-            f"{what} has format version {version}, and this spikerig reads up to {newest}: upgrade it."
-        )
+        raise InputError(f"{what} has format version {version}, and this spikerig reads up to {newest}: upgrade it.")

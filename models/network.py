@@ -164,6 +164,11 @@ class Network:
         """Count a projection's synapses."""
         return projection.n_synapses(self[projection.source].shape, self[projection.target].shape)
 
+    @cached_property
+    def total_synapses(self) -> int:
+        """The number of synapses in the whole network."""
+        return sum(map(self.n_synapses, self.projections))
+
     def _check_names(self) -> None:
         for name, population in self.populations.items():
             if not re.fullmatch(r"\w[\w.-]{0,199}", name):
@@ -187,9 +192,7 @@ class Network:
                 f"with {type(projection).__name__} weights of shape {projection.weight.shape}."
             )
         if self.integer and projection.weight.dtype != np.int16:
-            raise InputError(
-                f"The weights of {projection} must be whole 16-bit numbers in an integer network."
-            )
+            raise InputError(f"The weights of {projection} must be whole 16-bit numbers in an integer network.")
 
 
 def _in_order(nodes: Iterable[Any], edges: Iterable[tuple[Any, Any]], fault: str) -> list[Any]:

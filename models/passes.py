@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from spikerig.models.arrays import Array, per_neuron
 from spikerig.models.errors import UnsupportedError
@@ -63,7 +64,9 @@ def isolate(net: Network, name: str, neurons: Array | None = None) -> tuple[Netw
     population, feedback = net.neurons[name], f"{name}.feedback"
     projections = list(net.incoming[name])
     if neurons is not None:
-        chosen = {key: per_neuron(x, population.shape)[neurons] for key, x in population.parameters.items()}
+        chosen: dict[str, Any] = {
+            key: per_neuron(x, population.shape)[neurons] for key, x in population.parameters.items()
+        }
         population = replace(population, shape=(len(neurons),), **chosen)
         for i, p in enumerate(projections):
             rows = p.matrix(net[p.source].shape, net[name].shape)[neurons]

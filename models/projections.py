@@ -117,9 +117,7 @@ class Sparse(Projection):
             raise InputError(f"{self} needs one pre index, one post index and one weight for each synapse.")
         if not all(is_whole(ends) and ((ends >= 0) & (ends < MAX_NEURONS)).all() for ends in (pre, post)):
             raise InputError(f"The indices of {self} must be neuron numbers.")
-        pairs, order = np.unique(
-            post.astype(np.int64) * MAX_NEURONS + pre.astype(np.int64), return_index=True
-        )
+        pairs, order = np.unique(post.astype(np.int64) * MAX_NEURONS + pre.astype(np.int64), return_index=True)
         if len(pairs) < len(pre):
             raise InputError(f"{self} joins a pair of neurons twice: add the two weights.")
         pre, post = pre[order].astype(np.int32), post[order].astype(np.int32)
@@ -134,9 +132,7 @@ class Sparse(Projection):
         return cls(source, target, weight, pre=pre, post=post, delay=delay, exponent=exponent)
 
     def fits(self, source: Shape, target: Shape) -> bool:
-        return bool(
-            self.pre.max(initial=0) < math.prod(source) and self.post.max(initial=0) < math.prod(target)
-        )
+        return bool(self.pre.max(initial=0) < math.prod(source) and self.post.max(initial=0) < math.prod(target))
 
     def matrix(self, source: Shape, target: Shape) -> sparse.csr_array:
         shape = (math.prod(target), math.prod(source))
@@ -168,14 +164,10 @@ class Conv(Projection):
     def padded(cls, name: str, weight: Array, stride: Any, padding: Any, dilation: Any, groups: int) -> Conv:
         """Make a convolution without ends, whose padding may also be "same" or "valid", as in torch and NIR."""
         if isinstance(padding, str):
-            padding, odd = np.divmod(
-                np.multiply(dilation, np.subtract(weight.shape[2:], 1)) * (padding == "same"), 2
-            )
+            padding, odd = np.divmod(np.multiply(dilation, np.subtract(weight.shape[2:], 1)) * (padding == "same"), 2)
             if odd.any():
                 raise UnsupportedError("padding='same' is lopsided with an even kernel.")
-        return cls(
-            "its input", name, weight, stride=stride, padding=padding, dilation=dilation, groups=groups
-        )
+        return cls("its input", name, weight, stride=stride, padding=padding, dilation=dilation, groups=groups)
 
     def output_shape(self, source: Shape) -> Shape:
         """Return the shape that this convolution makes of `source`."""
@@ -203,9 +195,7 @@ class Conv(Projection):
         n_out, n_in = self.weight.shape[:2]
         taps = self.taps(source)
         # Every output channel has the same pattern of synapses, shifted to its group's input channels.
-        pixel, channel, tap = np.nonzero(
-            np.broadcast_to(taps[:, None] >= 0, (len(taps), n_in, taps.shape[1]))
-        )
+        pixel, channel, tap = np.nonzero(np.broadcast_to(taps[:, None] >= 0, (len(taps), n_in, taps.shape[1])))
         plane = source[1] * source[2]
         first = np.arange(n_out) // (n_out // self.groups) * n_in * plane
         columns = first.astype(np.int32)[:, None] + (channel * plane + taps[pixel, tap]).astype(np.int32)

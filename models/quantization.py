@@ -37,8 +37,8 @@ def quantize(
     """Return the integer network that runs `net` on `chip`, with signed weights of `bits` bits.
 
     An input of values is rounded to `2**input_bits` levels. More levels leave less room for the first
-    layer's weights, so by default the two errors are balanced. `clip` gives, for any population, the float weight that maps to the largest integer one.
-    By default that is its largest weight.
+    layer's weights, so by default the two errors are balanced. `clip` gives, for any population, the float
+    weight that maps to the largest integer one. By default that is its largest weight.
     """
     if net.integer:
         raise InputError("The network is already an integer one: quantise its float form.")
@@ -58,9 +58,7 @@ def quantize(
         if isinstance(population, Input):
             population, gains[name] = _round_input(net, name, choices, top)
         else:
-            layer = _Layer(
-                population, net.incoming[name], gains, ranges, top, clip.get(name), name in feeding
-            )
+            layer = _Layer(population, net.incoming[name], gains, ranges, top, clip.get(name), name in feeding)
             population, incoming = layer.fit(name)
             gains.setdefault(name, population.gain)
         populations[name] = population
@@ -91,17 +89,13 @@ def _round_input(net: Network, name: str, choices: Sequence[int], top: int) -> t
         total = 0 if port.counts else len(outgoing) * (4 / (2**bits - 1)) ** 2
         for p in outgoing:
             try:
-                _, (rounded,) = _Layer(
-                    net.neurons[p.target], [p], {name: gain}, ranges, top, None, False
-                ).fit(p.target)
+                _, (rounded,) = _Layer(net.neurons[p.target], [p], {name: gain}, ranges, top, None, False).fit(p.target)
             except UnsupportedError:
                 return math.inf
             total += 1 / float(np.mean(rounded.weight.astype(float) ** 2))
         return total
 
-    return scaled(
-        choices[0] if port.kind == "spikes" or len(choices) == 1 else min(choices, key=squared_error)
-    )
+    return scaled(choices[0] if port.kind == "spikes" or len(choices) == 1 else min(choices, key=squared_error))
 
 
 def _input_gain(port: Input, levels: int) -> float:
@@ -146,19 +140,13 @@ class _Layer:
             if reach.magnitude <= limit:
                 break
             gain *= min(limit / reach.magnitude, 0.99)
-        if (
-            any(self.peaks)
-            and not any(p.weight.any() for p in incoming)
-            and any(p.weight.any() for p in self.incoming)
-        ):
+        if any(self.peaks) and not any(p.weight.any() for p in incoming) and any(p.weight.any() for p in self.incoming):
             raise UnsupportedError(
                 f"Every weight into '{name}' rounds to zero at the largest scale at which its threshold, its "
                 "biases and its worst-case current fit in the chip's registers."
             )
         if isinstance(population, LIF) and not chips.can_forget(population, reach):
-            population = replace(
-                population, voltage_decay=np.maximum(population.voltage_decay, 1 / DECAY_UNIT)
-            )
+            population = replace(population, voltage_decay=np.maximum(population.voltage_decay, 1 / DECAY_UNIT))
         return population, incoming
 
     def _is_hidden_sum(self, gain: float) -> bool:
@@ -176,9 +164,7 @@ class _Layer:
         heads = [np.abs(p.weight.flat[:4096].astype(float)) for p in self.incoming]
         if sum(len(np.unique(head)) for head in heads) > 2 * self.top + 2:
             return None
-        sizes = [
-            np.unique(np.abs(p.weight * unit)) for p, unit in zip(self.incoming, self.units, strict=True)
-        ]
+        sizes = [np.unique(np.abs(p.weight * unit)) for p, unit in zip(self.incoming, self.units, strict=True)]
         values = np.concatenate([[0.0], *sizes])
         if not values.any():
             return None

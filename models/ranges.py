@@ -28,9 +28,7 @@ class Range(NamedTuple):
         return max(-self.low, self.high)
 
 
-def drive_bounds(
-    shape: Shape, incoming: Iterable[Projection], ranges: Mapping[str, Range]
-) -> tuple[Array, Array]:
+def drive_bounds(shape: Shape, incoming: Iterable[Projection], ranges: Mapping[str, Range]) -> tuple[Array, Array]:
     """Bound the sum that each neuron receives in one step, and every partial sum on the way to it."""
     low = high = np.zeros(())
     for projection in incoming:

@@ -75,11 +75,14 @@ class Layer(nn.Module):
         self.neuron.reset()
         return spikes
 
-    def _convolve(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, bn: nn.Module | None = None
-    ) -> Tensor:
-        images = x.flatten(0, 1).permute(0, 3, 1, 2)
-        drive = nn.functional.conv2d(images, weight, bias, self.conv.stride, self.conv.padding)
+    def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, bn: nn.Module | None = None) -> Tensor:
+        images, stride = x.flatten(0, 1), self.conv.stride
+        if self.conv.kernel_size == (1, 1):
+            # As a strided convolution of few channels, oneDNN's backward pass corrupts the heap on AVX2.
+            pixels = images[:, :: stride[0], :: stride[1]]
+            drive = nn.functional.linear(pixels, weight.flatten(1), bias).permute(0, 3, 1, 2)
+        else:
+            drive = nn.functional.conv2d(images.permute(0, 3, 1, 2), weight, bias, stride, self.conv.padding)
         drive = (bn(drive) if bn else drive).permute(0, 2, 3, 1)
         return drive.view(len(x), -1, *drive.shape[1:])
 
@@ -119,9 +122,11 @@ class Block(nn.Module):
         self.n_out, self.join, self.name = plan[-1][1], config.join, ""
         reshapes = stride > 1 or n_in != self.n_out
         self.shortcut = Layer(n_in, self.n_out, 1, stride, config) if reshapes else None
-        # Start as the identity, which takes a branch that is silent or, for AND, always fires.
-        nn.init.zeros_(self.branch[-1].bn.weight)
-        nn.init.constant_(self.branch[-1].bn.bias, 1.25 if self.join == "and" else 0)
+        # A deep or gated net learns only if its blocks start as the identity: with a branch that is silent
+        # or, for AND, always fires. A shallow sum learns much sooner if they do not.
+        if self.join != "add" or sum(ARCHITECTURES[config.model].blocks) > 4:
+            nn.init.zeros_(self.branch[-1].bn.weight)
+            nn.init.constant_(self.branch[-1].bn.bias, 1.25 if self.join == "and" else 0)
 
     def forward(self, x: Tensor, chip: Network | None) -> Tensor:
         """Join the branch's spikes with the shortcut."""
@@ -168,7 +173,7 @@ class SewResNet(nn.Module):
         self.grid_port: Input | None = None
         for name, part in self._parts():
             part.name = name
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         """Return the logits, averaged over the steps."""
@@ -233,9 +238,8 @@ class SewResNet(nn.Module):
         self.clip = {name: grid.step * top for name, grid in grids.items()}
 
     def _features(self, x: Tensor, chip: Network | None) -> Tensor:
-        x = self.stem(x, chip)
-        for block in self.blocks:
-            x = block(x, chip)
+        for part in (self.stem, *self.blocks):
+            x = part(x, chip)
         return x
 
     def _on_chip(self, x: Tensor, chip: Network) -> dict[str, Tensor]:

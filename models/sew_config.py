@@ -45,9 +45,7 @@ class SewConfig:
         vars(self).update(join=self.join.lower(), neuron=self.neuron.lower())
         for name, choices in (("model", ARCHITECTURES), ("join", JOINS), ("neuron", DECAYS)):
             if getattr(self, name) not in choices:
-                raise InputError(
-                    f"There is no {name} '{getattr(self, name)}'. There are: {', '.join(choices)}."
-                )
+                raise InputError(f"There is no {name} '{getattr(self, name)}'. There are: {', '.join(choices)}.")
         as_count(self.steps, "steps", 1, 1024)
         as_count(self.stem_stride, "The stem's stride", 1, 4)
         if self.width is not None:

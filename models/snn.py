@@ -81,7 +81,7 @@ def from_bytes(data: bytes, origin: str = "The data") -> Network:
 
 def _build(header: dict[str, Any], tensors: dict[str, Array]) -> Network:
     def build(entry: dict[str, Any], kinds: dict[str, Any]) -> Any:
-        values = {k: tensors[v["tensor"]] if isinstance(v, dict) else v for k, v in entry.items()}
+        values: dict[str, Any] = {k: tensors[v["tensor"]] if isinstance(v, dict) else v for k, v in entry.items()}
         return kinds[values.pop("type")](**values)
 
     return Network(

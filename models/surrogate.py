@@ -20,7 +20,7 @@ def fire(drive: torch.Tensor, steps: int, decay: float) -> torch.Tensor:
 
     `drive` is float32, and contiguous with the shape (steps, ...), or (1, ...) if it is constant in time.
     """
-    spikes: torch.Tensor = _Fire.apply(drive, steps, decay)  # type: ignore[no-untyped-call]
+    spikes: torch.Tensor = _Fire.apply(drive, steps, decay)
     return spikes
 
 
@@ -37,9 +37,7 @@ class _Fire(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         (drive,) = ctx.saved_tensors
         result = torch.empty_like(drive)
-        _backward(
-            _by_step(drive), np.float32(ctx.decay), _by_step(gradients[0].contiguous()), _by_step(result)
-        )
+        _backward(_by_step(drive), np.float32(ctx.decay), _by_step(gradients[0].contiguous()), _by_step(result))
         return result, None, None
 
 

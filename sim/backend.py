@@ -131,9 +131,7 @@ def find_backend(target: str | Backend) -> Backend:
         return target
     name, _, argument = target.partition(":")
     if name not in installed_backends():
-        raise InputError(
-            f"There is no target '{name}'. There are: {', '.join(sorted(installed_backends()))}."
-        )
+        raise InputError(f"There is no target '{name}'. There are: {', '.join(sorted(installed_backends()))}.")
     kind = installed_backends()[name].load()
     if argument and kind.__init__ is object.__init__:
         raise InputError(f"The target '{name}' takes no argument, but was given '{argument}'.")
@@ -174,9 +172,7 @@ def connect(net: Network, target: str | Backend = "engine") -> Link:
 def check_memory(net: Network, signals: Signals, record: Iterable[str], voltages: bool) -> None:
     """Refuse a recording that cannot fit in this machine's memory."""
     n_samples, n_steps = extent(signals)
-    a_step = sum(
-        net[name].size * (np.dtype(signal_dtype(net, name)).itemsize + 8 * voltages) for name in record
-    )
+    a_step = sum(net[name].size * (np.dtype(signal_dtype(net, name)).itemsize + 8 * voltages) for name in record)
     needed = a_step * n_samples * n_steps
     if needed > 2**28 and needed > (free := psutil.virtual_memory().available):
         raise InputError(

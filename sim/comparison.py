@@ -11,7 +11,7 @@ from spikerig.models.arrays import Array
 from spikerig.models.errors import InputError
 from spikerig.models.network import Network
 from spikerig.sim.backend import Trace
-from spikerig.sim.verdicts import Mismatch
+from spikerig.sim.verdicts import Mismatch, Quantity
 
 # Two float64 simulators sum in different orders. Relative to a population's largest value, they agree to this.
 FLOAT_TOLERANCE = 1e-9
@@ -30,14 +30,12 @@ class Comparison:
     populations: list[str] = field(default_factory=list)
     differing: list[str] = field(default_factory=list)
 
-    def add(
-        self, actual: Trace, slack: Mapping[str, Array] | None = None, neurons: Array | None = None
-    ) -> None:
+    def add(self, actual: Trace, slack: Mapping[str, Array] | None = None, neurons: Array | None = None) -> None:
         """Compare every population in `actual`, which may hold only the given `neurons` of it."""
         for name in self.net.neurons:
             if name not in actual.activity:
                 continue
-            pairs = {
+            pairs: dict[Quantity, tuple[Array, Array]] = {
                 "spike" if name in self.net.lifs else "value": (
                     self.reference.activity[name],
                     actual.activity[name],
@@ -58,7 +56,7 @@ class Comparison:
                     self.spikes += int(np.count_nonzero(expected))
             self.populations.append(name)
             self.differing += [name] * bool(wrong.any())
-            self.neurons += wrong.shape[2]
+            self.neurons += expected.shape[2]
             self.mismatches += int(wrong.sum())
 
     def _like(self, name: str, expected: Array, given: Array) -> Array:
@@ -68,27 +66,23 @@ class Comparison:
             raise InputError(f"The activity of '{name}' has shape {given.shape}, but this run's has {whole}.")
         return _flat(given)
 
-    def _differs(self, quantity: str, expected: Array, given: Array, allowed: Array | float) -> Array:
+    def _differs(self, quantity: Quantity, expected: Array, given: Array, allowed: Array | float) -> Array:
         if quantity != "spike" and not self.net.integer:
-            precision = max(
-                FLOAT_TOLERANCE, 100 * float(np.finfo(given.dtype).eps) if given.dtype.kind == "f" else 0
-            )
+            precision = max(FLOAT_TOLERANCE, 100 * float(np.finfo(given.dtype).eps) if given.dtype.kind == "f" else 0)
             allowed = allowed + precision * max(np.abs(expected).max(), 1)
         if not np.any(allowed):
             return np.asarray(expected != given)
-        return ~(np.abs(expected - given) <= allowed)  # so that NaN differs
+        return np.asarray(~(np.abs(expected - given) <= allowed))  # so that NaN differs
 
     def _note(
-        self, name: str, quantity: str, differs: Array, expected: Array, given: Array, neurons: Array | None
+        self, name: str, quantity: Quantity, differs: Array, expected: Array, given: Array, neurons: Array | None
     ) -> None:
         """Keep the earliest mismatch. Within a step, that is the one in the population that is updated first."""
         sample, step, column = at = tuple(map(int, np.unravel_index(differs.argmax(), differs.shape)))
         if self.first is None or (sample, step) < (self.first.sample, self.first.step):
             neuron = column if neurons is None else int(neurons[column])
             index = tuple(map(int, np.unravel_index(neuron, self.net[name].shape)))
-            self.first = Mismatch(
-                name, sample, step, neuron, index, quantity, float(expected[at]), float(given[at])
-            )  # type: ignore[arg-type]
+            self.first = Mismatch(name, sample, step, neuron, index, quantity, float(expected[at]), float(given[at]))
 
 
 def _flat(x: Array) -> Array:

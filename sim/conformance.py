@@ -51,8 +51,7 @@ def conform(
     activity. `voltages` compares those too, wherever a peer gives them.
     """
     peers = [
-        _open(peer)
-        for peer in ([against] if isinstance(against, str | os.PathLike | Backend | Recording) else against)
+        _open(peer) for peer in ([against] if isinstance(against, str | os.PathLike | Backend | Recording) else against)
     ]
     if not peers:
         raise InputError("There is nothing to compare with: name a backend or a recording.")
@@ -127,25 +126,17 @@ class _Check:
             if recording.hashes[0] != net.digest:
                 notes.append("It was recorded from another network: the hashes differ.")
             elif recording.hashes[1] != signals.digest(self.signals):
-                raise InputError(
-                    f"{name} was recorded on another input: give the same input, and the same limit."
-                )
-        activity = {
-            net.output if key == "output" else key: x for key, x in recording.items() if key not in net.inputs
-        }
+                raise InputError(f"{name} was recorded on another input: give the same input, and the same limit.")
+        activity = {net.output if key == "output" else key: x for key, x in recording.items() if key not in net.inputs}
         if strangers := sorted(activity.keys() - net.neurons.keys()):
-            raise InputError(
-                f"{name} holds '{strangers[0]}', but the populations are: {', '.join(net.neurons)}."
-            )
+            raise InputError(f"{name} holds '{strangers[0]}', but the populations are: {', '.join(net.neurons)}.")
         trace, comparison = Trace(activity, dict(recording.voltages)), self._comparison(self.voltages)
         try:
             comparison.add(trace)
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
         if net.output != "output" and {"output", net.output} <= recording.activity.keys():
-            comparison.add(
-                Trace({net.output: recording.activity["output"]}, {})
-            )  # a plain file may hold both
+            comparison.add(Trace({net.output: recording.activity["output"]}, {}))  # a plain file may hold both
         self._keep_answers(name, trace)
         return self._judge(name, trace, comparison, bounded=False, notes=notes)
 
@@ -153,7 +144,7 @@ class _Check:
         if reason := backend.missing():
             raise TargetError(reason)
         net, obstacles = self.net, backend.obstacles(self.net)
-        share = backend.max_synapses / max(sum(map(net.n_synapses, net.projections)), 1)
+        share = backend.max_synapses / max(net.total_synapses, 1)
         if share < 1:
             return self._sample(name, backend, share)
         if not obstacles:
@@ -163,19 +154,13 @@ class _Check:
             )
             comparison.add(trace)
             self._keep_answers(name, trace)
-            notes = ["The engine is the reference, so this shows only that it repeats."] * isinstance(
-                backend, Engine
-            )
+            notes = ["The engine is the reference, so this shows only that it repeats."] * isinstance(backend, Engine)
             return self._judge(name, backend, comparison, bounded=False, notes=notes)
         if (replay := backend.replay(net, self.known)) is None:
-            return Result(
-                name, "skipped", f"It cannot run this network: {obstacles[0]}.", notes=obstacles[1:]
-            )
+            return Result(name, "skipped", f"It cannot run this network: {obstacles[0]}.", notes=obstacles[1:])
         comparison = self._comparison(voltages=True)
         comparison.add(*replay)
-        return self._judge(
-            name, backend, comparison, bounded=True, notes=[f"Not run freely: {obstacles[0]}."]
-        )
+        return self._judge(name, backend, comparison, bounded=True, notes=[f"Not run freely: {obstacles[0]}."])
 
     def _sample(self, name: str, backend: Backend, share: float) -> Result:
         """Check a share of each population's neurons, each driven by the engine's spikes."""
@@ -184,9 +169,7 @@ class _Check:
         for key, population in progress.track(self.net.neurons.items(), f"Sampling on {name}"):
             neurons = np.sort(rng.choice(population.size, math.ceil(population.size * share), replace=False))
             if (alone := run_alone(backend, self.net, key, self.known, neurons, self.voltages)) is None:
-                return Result(
-                    name, "skipped", f"It cannot run this network: {backend.obstacles(self.net)[0]}."
-                )
+                return Result(name, "skipped", f"It cannot run this network: {backend.obstacles(self.net)[0]}.")
             comparison.add(*alone, neurons)
             bounded |= bool(alone.slack)
         note = (

@@ -56,9 +56,7 @@ def diagnose(
     if isinstance(peer, Backend):
         alone = _rerun_backend(net, known, peer, first)
     elif isinstance(peer, Trace):
-        alone = _rerun_recording(
-            net, known, Trace(*({key: x[samples] for key, x in part.items()} for part in peer))
-        )
+        alone = _rerun_recording(net, known, Trace(*({key: x[samples] for key, x in part.items()} for part in peer)))
     else:
         alone = _Alone({key: key in differing for key in net.neurons}, {})
     steps = range(max(first.step - _WINDOW, 0), min(first.step + _WINDOW + 1, known[name].shape[1]))
@@ -87,9 +85,7 @@ def _rerun_backend(net: Network, known: Signals, backend: Backend, first: Mismat
     """Run each population on the backend again, driven by the engine's spikes."""
     result = _Alone({}, {})
     for name in progress.track(net.neurons, "Checking each population alone"):
-        alone = run_alone(
-            backend, net, name, known, voltages=name == first.population or first.quantity == "voltage"
-        )
+        alone = run_alone(backend, net, name, known, voltages=name == first.population or first.quantity == "voltage")
         if alone and name in alone.trace.activity:
             comparison = Comparison(net, _on_engine(net, name, known))
             comparison.add(*alone)
@@ -120,25 +116,18 @@ def quantization_losses(original: Network, floats: Signals, net: Network, intege
     if original.integer or not net.integer or shapes[0] != shapes[1]:
         raise InputError("The float network is not the one that this network was quantised from.")
     gains = {name: p.gain if isinstance(p, Graded) else 1 for name, p in net.neurons.items()}
-    rounded = integers | {
-        name: _as_signal(net, name, np.rint(floats[name] * gain)) for name, gain in gains.items()
-    }
+    rounded = integers | {name: _as_signal(net, name, np.rint(floats[name] * gain)) for name, gain in gains.items()}
 
     def change(name: str, activity: Mapping[str, Array]) -> float:
         expected = floats[name].astype(float)
         return float(np.abs(activity[name] / gains[name] - expected).sum() / max(np.abs(expected).sum(), 1))
 
-    return [
-        Loss(name, change(name, _on_engine(net, name, rounded).activity), change(name, integers))
-        for name in gains
-    ]
+    return [Loss(name, change(name, _on_engine(net, name, rounded).activity), change(name, integers)) for name in gains]
 
 
 def _on_engine(net: Network, name: str, known: Signals, neurons: Array | None = None) -> Trace:
     part, drivers = isolate(net, name, neurons)
-    return Engine().run(
-        part, {port: known[source] for port, source in drivers.items()}, [name], voltages=True
-    )
+    return Engine().run(part, {port: known[source] for port, source in drivers.items()}, [name], voltages=True)
 
 
 def _as_signal(net: Network, name: str, x: Array) -> Array:
@@ -146,7 +135,7 @@ def _as_signal(net: Network, name: str, x: Array) -> Array:
     x = np.nan_to_num(x.reshape(*x.shape[:2], *net[name].shape).astype(float))
     if net.integer or name in net.lifs:
         x = x.clip(*((0, 1) if name in net.lifs else net.ranges[name]))
-    return x.astype(signal_dtype(net, name))
+    return np.asarray(x, signal_dtype(net, name))
 
 
 def _is_tie(net: Network, known: Signals, first: Mismatch) -> bool:

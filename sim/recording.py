@@ -71,9 +71,7 @@ class Recording(Mapping[str, Array]):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an `.npz` file that holds `output` and each recorded population."""
-        arrays = {"output": self.output, **self.activity} | {
-            k + _VOLTAGE: v for k, v in self.voltages.items()
-        }
+        arrays = {"output": self.output, **self.activity} | {k + _VOLTAGE: v for k, v in self.voltages.items()}
         header = {
             "version": VERSION,
             "backend": self.backend,

@@ -37,9 +37,7 @@ def by_port(net: Network, inputs: Inputs) -> dict[str, Array]:
     """Name each input array after its port."""
     named = inputs if isinstance(inputs, Mapping) else {next(iter(net.inputs)): inputs}
     if named.keys() != net.inputs.keys():
-        raise InputError(
-            f"The network takes one array for each of its inputs, by name: {', '.join(net.inputs)}."
-        )
+        raise InputError(f"The network takes one array for each of its inputs, by name: {', '.join(net.inputs)}.")
     try:
         return {name: np.asarray(named[name]) for name in net.inputs}
     except ValueError as error:
@@ -48,9 +46,7 @@ def by_port(net: Network, inputs: Inputs) -> dict[str, Array]:
 
 def encode(net: Network, inputs: Inputs) -> Signals:
     """Check the shape and the range of `inputs`, and return what the network's ports emit."""
-    signals = {
-        name: _encode(net, name, _with_steps(net, name, x)) for name, x in by_port(net, inputs).items()
-    }
+    signals = {name: _encode(net, name, _with_steps(net, name, x)) for name, x in by_port(net, inputs).items()}
     if len({x.shape[:2] for x in signals.values()}) > 1:
         raise InputError("The inputs differ in their number of samples or steps.")
     return signals
@@ -64,7 +60,7 @@ def random_inputs(net: Network, n_samples: int, seed: int) -> dict[str, Array]:
     for name, port in net.inputs.items():
         draws = rng.random((n_samples, n_steps, *port.shape))
         if port.kind == "spikes":
-            inputs[name] = (draws.T < rates).T.astype(np.uint8)
+            inputs[name] = (rates > draws.T).T.astype(np.uint8)
         else:
             inputs[name] = (port.low + draws * (port.high - port.low)).clip(port.low, port.high)
     return inputs
@@ -87,9 +83,7 @@ def _with_steps(net: Network, name: str, x: Array) -> Array:
     if x.shape[2:] != shape:
         sizes = ", ".join(map(str, shape))
         still = f" or (samples, {sizes})" if net.steps else ""
-        raise InputError(
-            f"The input '{name}' must have shape (samples, steps, {sizes}){still}, not {x.shape}."
-        )
+        raise InputError(f"The input '{name}' must have shape (samples, steps, {sizes}){still}, not {x.shape}.")
     if not x.size:
         raise InputError(f"The input '{name}' is empty: its shape is {x.shape}.")
     return x
@@ -101,9 +95,7 @@ def _encode(net: Network, name: str, x: Array) -> Array:
     values = as_finite(x[:, :1] if is_constant else x, f"The input '{name}'")
     low, high = values.min(), values.max()
     if port.kind == "spikes" and not ((values == 0) | (values == 1)).all():
-        raise InputError(
-            f"The input '{name}' takes spikes, 0 or 1, but has other values, from {low:g} to {high:g}."
-        )
+        raise InputError(f"The input '{name}' takes spikes, 0 or 1, but has other values, from {low:g} to {high:g}.")
     if float(low) < port.low or float(high) > port.high:
         raise InputError(
             f"The input '{name}' takes values from {port.low:g} to {port.high:g}, but has {low:g} to {high:g}."

@@ -83,9 +83,7 @@ def _train(text: str) -> Array:
     return np.array([[[0 if mark == "." else int(mark)] for mark in sample] for sample in text.split()])
 
 
-def _single(
-    rule: str, given: str, answer: str, weight: float = 1, *, integer: bool = True, **neuron: Any
-) -> Case:
+def _single(rule: str, given: str, answer: str, weight: float = 1, *, integer: bool = True, **neuron: Any) -> Case:
     """One input into one neuron. `delay` and `exponent` are the input's, and `loop` is a (weight, delay) to itself."""
     exponent, delay, loop = (
         neuron.pop("exponent", 7 * integer),
@@ -107,18 +105,17 @@ def cases() -> Iterator[Case]:
 
 
 def _integer_neurons() -> Iterator[Case]:
-    u, relay = _UNIT, {"threshold": 0, "voltage_decay": 0}
+    u = _UNIT
+    relay: dict[str, Any] = {"threshold": 0, "voltage_decay": 0}
     yield _single("input at the first and the last step", "1..1", "1..1", **relay)
     yield _single("fires above the threshold, not at it", "111111", "..1..1", threshold=2 * u)
     yield _single("resets to zero", "111111", ".1.1.1", 3, threshold=4 * u)
     yield _single("each sample starts from rest", "111.. 1.... ..111", "..1.. ..... ....1", threshold=2 * u)
     yield _single("voltage leak", "1.1.11", ".....1", 8, threshold=11 * u, voltage_decay=0.5)
     # 128 keeps 64.03 and -85 keeps -42.52, so rounding up or down instead of towards zero changes a spike.
-    slow = {"voltage_decay": 2049 / 4096}
+    slow: dict[str, Any] = {"voltage_decay": 2049 / 4096}
     yield _single("a leak rounds a positive voltage down", "11.11", "....1", threshold=192, **slow)
-    yield _single(
-        "a leak rounds a negative voltage up", "1...", ".111", -1, threshold=0, voltage_bias=43, **slow
-    )
+    yield _single("a leak rounds a negative voltage up", "1...", ".111", -1, threshold=0, voltage_bias=43, **slow)
     yield _single("synaptic current", "1.....", "..1...", 8, threshold=13 * u, current_decay=0.5)
     yield _single("voltage bias", "......", "..1..1", threshold=2 * u, voltage_bias=u)
     yield _single("current bias", ".....", "..1.1", threshold=12 * u, current_bias=4 * u, current_decay=0.5)
@@ -145,41 +142,29 @@ def _float_neurons() -> Iterator[Case]:
     yield single("refractory period drops input", "11111111", ".1...1..", 0.6, refractory=2)
     yield single("current flows while refractory", "1...", "1.1.", 4.4, refractory=1, current_decay=0.5)
     yield single("reset by subtraction", "111111", ".11.11", 0.7, reset="subtract")
-    yield single(
-        "recurrence through a current", "1...", "1111", 1.2, loop=(0.6, 1), current_decay=0.5, voltage_decay=0
-    )
+    yield single("recurrence through a current", "1...", "1111", 1.2, loop=(0.6, 1), current_decay=0.5, voltage_decay=0)
 
 
 def _wiring() -> Iterator[Case]:
     def case(rule: str, populations: Any, projections: Any, inputs: Any, output: Any) -> Case:
-        return Case(
-            rule, Network(populations, projections, "out", integer=True), np.array(inputs), np.array(output)
-        )
+        return Case(rule, Network(populations, projections, "out", integer=True), np.array(inputs), np.array(output))
 
     def gate(shape: Any, above: Any = 0) -> LIF:
         return LIF(shape, threshold=np.multiply(above, _UNIT), voltage_decay=0)
 
     each, three = np.eye(3, dtype=int)[None], {"in": Input((3,))}
     odd = Dense("in", "out", [[1, -1, 3], [-1, 3, 1]], exponent=7)
-    yield case(
-        "dense weights, odd and signed", three | {"out": gate(2)}, [odd], each, [[[1, 0], [0, 1], [1, 1]]]
-    )
+    yield case("dense weights, odd and signed", three | {"out": gate(2)}, [odd], each, [[[1, 0], [0, 1], [1, 1]]])
     rotate = Sparse("in", "out", [1, 1], pre=np.array([0, 2]), post=np.array([1, 0]), exponent=7)
-    yield case(
-        "sparse weights", three | {"out": gate(3)}, [rotate], each, [[[0, 1, 0], [0, 0, 0], [1, 0, 0]]]
-    )
+    yield case("sparse weights", three | {"out": gate(3)}, [rotate], each, [[[0, 1, 0], [0, 0, 0], [1, 0, 0]]])
     count, rising = Dense("in", "out", np.ones((3, 3)), exponent=7), np.tri(3, dtype=int)[None]
     yield case("a threshold for each neuron", three | {"out": gate(3, [0, 1, 2])}, [count], rising, rising)
 
     image, dot = {"in": Input((1, 3, 4))}, np.zeros((1, 1, 1, 3, 4), int)
     dot[..., 1, 2] = 1
     corner = Conv("in", "out", [[[[1, 1, 0], [0, 0, 0]]]], exponent=7)
-    yield case(
-        "a kernel's orientation", image | {"out": gate((1, 2, 2))}, [corner], dot, [[[[[0, 0], [0, 1]]]]]
-    )
-    spaced = Conv(
-        "in", "out", [[[[0, 0], [1, 0]]]], exponent=7, stride=(1, 2), padding=(1, 0), dilation=(2, 1)
-    )
+    yield case("a kernel's orientation", image | {"out": gate((1, 2, 2))}, [corner], dot, [[[[[0, 0], [0, 1]]]]])
+    spaced = Conv("in", "out", [[[[0, 0], [1, 0]]]], exponent=7, stride=(1, 2), padding=(1, 0), dilation=(2, 1))
     answer = [[[[[0, 1], [0, 0], [0, 0]]]]]
     yield case("stride, padding and dilation", image | {"out": gate((1, 3, 2))}, [spaced], dot, answer)
     pair, apart = {"in": Input((2, 1, 1))}, Conv("in", "out", np.ones((4, 1, 1, 1)), groups=2, exponent=7)
@@ -216,9 +201,7 @@ def _wiring() -> Iterator[Case]:
     for delay, answer_text in ((2, "1.1.1"), (1, "11111")):
         back = OneToOne("out", "a", delay=delay, exponent=7)
         rule = f"a cycle of two projections with a delay of {delay}"
-        yield case(
-            rule, one | {"a": gate(1), "out": gate(1)}, [*loop, back], _train("1...."), _train(answer_text)
-        )
+        yield case(rule, one | {"a": gate(1), "out": gate(1)}, [*loop, back], _train("1...."), _train(answer_text))
 
     values = {"in": Input((1,), kind="values", low=0, high=9)}
     yield case(

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 from spikerig.models.arrays import Array
 
+Quantity: TypeAlias = Literal["spike", "value", "voltage"]
 Verdict: TypeAlias = Literal["spike-exact", "bounded", "mismatch", "silent", "skipped", "unavailable"]
 
 
@@ -20,7 +21,7 @@ class Mismatch:
     step: int
     neuron: int
     index: tuple[int, ...]
-    quantity: Literal["spike", "value", "voltage"]
+    quantity: Quantity
     expected: float
     actual: float
 
@@ -85,7 +86,8 @@ class Result:
         if self.verdict in ("skipped", "unavailable", "silent"):
             return f"{self.backend}: {self.verdict}. {self.rule}"
         if self.first_mismatch is None:
-            return f"{self.backend}: {self.verdict} over {self.spikes_compared:,} spike{'s' * (self.spikes_compared > 1)}."
+            n = self.spikes_compared
+            return f"{self.backend}: {self.verdict} over {n:,} spike{'s' * (n > 1)}."
         summary = f"{self.backend}: {self.mismatches:,} mismatches. The first is in {self.first_mismatch}."
         return f"{summary} {self.diagnosis}" if self.diagnosis else summary
 
@@ -134,9 +136,7 @@ class Report:
         return self.conforms
 
     def __str__(self) -> str:
-        return "\n".join(
-            ["Conforms." if self.conforms else "Does not conform.", *map(str, self.results), *self.notes]
-        )
+        return "\n".join(["Conforms." if self.conforms else "Does not conform.", *map(str, self.results), *self.notes])
 
     def as_dict(self) -> dict[str, Any]:
         """Return the report as JSON-ready data."""

@@ -60,13 +60,10 @@ def measure(net: Network, inputs: Inputs) -> Cost:
                     np.abs(summer(known)).max() / (chips.ACTIVATION_UNIT if name in net.lifs else 1),
                 )
     work = [
-        Work(name, spikes[name], operations[name], int(peaks[name]) if net.integer else None)
-        for name in net.neurons
+        Work(name, spikes[name], operations[name], int(peaks[name]) if net.integer else None) for name in net.neurons
     ]
     total, updates = sum(operations.values()), n_neurons * n_steps
-    low, high = (
-        total * chips.SYNAPTIC_OPERATION_ENERGY + updates * each for each in chips.NEURON_UPDATE_ENERGY
-    )
+    low, high = (total * chips.SYNAPTIC_OPERATION_ENERGY + updates * each for each in chips.NEURON_UPDATE_ENERGY)
     overflows = [name for name, peak in peaks.items() if peak > chips.ACCUMULATOR_MAX]
     return Cost(sum(spikes.values()), total, updates, (low, high), overflows, work)
 
@@ -76,9 +73,7 @@ class _Probe:
 
     def __init__(self, net: Network, name: str, counts: bool) -> None:
         part, self.drivers = isolate(net, name)
-        projections = [
-            replace(p, weight=p.weight != 0, exponent=0) if counts else p for p in part.projections
-        ]
+        projections = [replace(p, weight=p.weight != 0, exponent=0) if counts else p for p in part.projections]
         self.counts = counts
         self.net = Network({**part.populations, name: Graded(net[name].shape)}, projections, name)
 

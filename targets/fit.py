@@ -52,12 +52,8 @@ class Fit:
 def fit(net: Network, chip: Chip) -> Fit:
     """Give each population cores of its own. A float network is judged by what `quantize` makes of it."""
     placements: dict[str, Placement] = {}
-    axons: dict[
-        tuple[str, str], float
-    ] = {}  # for a source and a target, the axons that leave each source neuron
-    for _ in range(
-        1 + any(map(net.is_recurrent, net.components))
-    ):  # a cycle's axons are known only after a pass
+    axons: dict[tuple[str, str], float] = {}  # for a source and a target, the axons that leave each source neuron
+    for _ in range(1 + any(map(net.is_recurrent, net.components))):  # a cycle's axons are known only after a pass
         for name in reversed(net.neurons):
             fan_out = sum(count for (source, _), count in axons.items() if source == name)
             placements[name], tile = _place(net, name, chip, fan_out)
@@ -107,9 +103,7 @@ def _place(net: Network, name: str, chip: Chip, fan_out: float) -> tuple[Placeme
             limits.append(("output axons", math.ceil(n * fan_out), chip.axons))
         return max(limits, key=lambda limit: limit[1] / limit[2])
 
-    tiles = sorted(
-        itertools.product(*map(_sizes, shape)), key=lambda tile: (n_cores(tile), -tile[0], sum(tile))
-    )
+    tiles = sorted(itertools.product(*map(_sizes, shape)), key=lambda tile: (n_cores(tile), -tile[0], sum(tile)))
     small = (tile for tile in tiles if math.prod(tile) <= chip.neurons)
     tile = next((tile for tile in small if (limit := tightest(tile))[1] <= limit[2]), None)
     if tile is None:  # one neuron is too much, so count the cores that the other limits would take

@@ -34,9 +34,7 @@ def cli():
 def run_folder(cli, tmp_path_factory):
     """A short run on the digits. Tests must not change it."""
     folder = tmp_path_factory.mktemp("a run é") / "run"
-    answer = cli(
-        "train", "--data", "digits", "--model", "sew-tiny", "--width", 8, "--epochs", 4, "--out", folder
-    )
+    answer = cli("train", "--data", "digits", "--model", "sew-tiny", "--width", 8, "--epochs", 4, "--out", folder)
     assert answer.code == 0, answer.stderr
     return folder
 

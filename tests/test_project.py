@@ -31,9 +31,7 @@ def test_a_wheel_built_from_the_sdist_holds_every_source_file_under_one_name(tmp
         check=True,
         capture_output=True,
     )
-    built = {
-        name for name in zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist() if ".dist-info" not in name
-    }
+    built = {name for name in zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist() if ".dist-info" not in name}
     files = [path for room in ROOMS for path in (ROOT / room).rglob("*.*") if "__pycache__" not in path.parts]
     expected = {f"spikerig/{path.relative_to(ROOT).as_posix()}" for path in files}
     assert built == expected | {f"spikerig/{path.name}" for path in (ROOT / "spikerig").glob("*.*")}
@@ -93,8 +91,6 @@ def test_the_table_of_backends_is_the_codes():
 
 def test_every_link_between_pages_leads_somewhere():
     pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    links = [
-        page.parent / link for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    ]
+    links = [page.parent / link for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
     assert links
     assert [link for link in links if not link.exists()] == []

@@ -60,9 +60,7 @@ class EventSew(nn.Module):
 
     def __init__(self, n_blocks, n_features, width=4):
         super().__init__()
-        self.body = nn.Sequential(
-            _unit(2, width, 1), *(_PooledBlock(width) for _ in range(n_blocks)), nn.Flatten(2)
-        )
+        self.body = nn.Sequential(_unit(2, width, 1), *(_PooledBlock(width) for _ in range(n_blocks)), nn.Flatten(2))
         self.out = nn.Linear(n_features, 3)
 
     def forward(self, x):

@@ -17,14 +17,10 @@ class NumpyBackend(Backend):
         unsupported = [name for name, lif in net.lifs.items() if lif.refractory or lif.reset == "subtract"]
         return [f"'{name}' has a refractory period or resets by subtraction" for name in unsupported]
 
-    def run(
-        self, net: Network, signals: dict[str, np.ndarray], record: Sequence[str], voltages: bool
-    ) -> Trace:
+    def run(self, net: Network, signals: dict[str, np.ndarray], record: Sequence[str], voltages: bool) -> Trace:
         """Step the equations of docs/semantics.md. `signals` is what the ports emit, already encoded."""
         n_samples, n_steps = next(iter(signals.values())).shape[:2]
-        emitted = signals | {
-            name: np.zeros((n_samples, n_steps, *p.shape)) for name, p in net.neurons.items()
-        }
+        emitted = signals | {name: np.zeros((n_samples, n_steps, *p.shape)) for name, p in net.neurons.items()}
         matrices = {projection: net.matrix(projection) for projection in net.projections}
         u, v = dict.fromkeys(net.lifs, 0.0), dict.fromkeys(net.lifs, 0.0)
         rounded, limit = (np.trunc, 2**23 - 1) if net.integer else (np.asarray, np.inf)

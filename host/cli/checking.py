@@ -27,17 +27,13 @@ def conform(
     ] = "lava,brian2,nest",
     input_file: InputFile = None,
     data: Data = None,
-    limit: Annotated[
-        int | None, Option(min=1, help="Use at most this many samples. Default with --data: 20.")
-    ] = None,
+    limit: Annotated[int | None, Option(min=1, help="Use at most this many samples. Default with --data: 20.")] = None,
     suite: Annotated[
         str | None, Option(metavar="TARGET", help="Qualify a backend on the built-in networks instead.")
     ] = None,
     chip: Chip = None,
     bits: Bits = None,
-    original: Annotated[
-        Path | None, Option("--float", help="The float network that NET was quantised from.")
-    ] = None,
+    original: Annotated[Path | None, Option("--float", help="The float network that NET was quantised from.")] = None,
     voltages: Annotated[bool, Option("--voltages", help="Compare voltages as well as spikes.")] = False,
     report: Annotated[Path | None, Option(help="Write an HTML report.")] = None,
     junit: Annotated[Path | None, Option(help="Write JUnit XML.")] = None,
@@ -59,33 +55,17 @@ def conform(
             raise InputError("Give a network to check, or --suite TARGET, but not both.")
         if csv and not data:
             raise InputError("--csv tabulates accuracy, so it needs the labels of --data.")
-        names = (
-            [against]
-            if Path(against).is_file()
-            else [name.strip() for name in against.split(",") if name.strip()]
-        )
+        names = [against] if Path(against).is_file() else [name.strip() for name in against.split(",") if name.strip()]
         sources.check_outputs([report, junit, csv], [net, input_file, data, original, *names])
         if net is None:
             outcome = qualify(str(suite))
         else:
             network = sources.read_network(net, dt, input_range, chip, bits)
-            if original:
-                floats = sources.read_network(
-                    original, dt, input_range if original.suffix == ".nir" else None
-                )
-            else:
-                floats = (
-                    Run.open(net).float_network()
-                    if is_run(net)
-                    else sources.read_network(net, dt, input_range)
-                    if chip or bits
-                    else None
-                )
+            floats = _float_form(net, original, bool(chip or bits), dt, input_range)
             peers = [_peer(name, net, network) for name in names]
             inputs, labels = sources.read_samples(
                 network, input_file, data, limit or (_default_limit(peers) if data else None)
             )
-            floats = floats if original or (floats and not floats.integer) else None
             outcome = conformance.conform(
                 network, inputs, peers, labels=labels, original=floats, voltages=voltages, seed=seed
             )
@@ -109,9 +89,7 @@ def show_report(output: Output, report: Report) -> None:
     """Show the evidence, then the verdict, and set the exit code."""
     output.data = report.as_dict()
     verdicts = {result.verdict for result in report.results}
-    output.exit_code = (
-        0 if report.conforms else 3 if "unavailable" in verdicts and "mismatch" not in verdicts else 1
-    )
+    output.exit_code = 0 if report.conforms else 3 if "unavailable" in verdicts and "mismatch" not in verdicts else 1
     if report.quantization:
         rows = [(loss.population, f"{loss.own:.2%}", f"{loss.total:.2%}") for loss in report.quantization]
         output.table(["Changed by quantising", ">On the float input", ">With what it inherits"], rows)
@@ -137,6 +115,20 @@ def show_report(output: Output, report: Report) -> None:
     for note in report.notes:
         output.say(note)
     output.say(*(("Conforms.", "bold green") if report.conforms else ("Does not conform.", "bold red")))
+
+
+def _float_form(
+    net: Path, original: Path | None, is_quantised: bool, dt: float | None, input_range: tuple[float, float] | None
+) -> Network | None:
+    """Return the network before quantising, if it was named, is a run's, or was quantised by this command."""
+    from spikerig.host.runs import Run, is_run
+
+    if is_run(path := original or net):
+        return Run.open(path).float_network()
+    if not (original or is_quantised):
+        return None
+    floats = sources.read_network(path, dt, input_range)
+    return floats if original or not floats.integer else None
 
 
 def _peer(name: str, path: Path, net: Network) -> Peer:

@@ -20,22 +20,16 @@ def train(
     join: Annotated[str, Option(help="add, and or iand.")] = "add",
     neuron: Annotated[str, Option(help="if or lif.")] = "if",
     steps: Annotated[int, Option(help="T, the steps for each image. Frames bring their own.")] = 4,
-    width: Annotated[
-        int | None, Option(help="The first stage's channels, instead of the model's own.")
-    ] = None,
+    width: Annotated[int | None, Option(help="The first stage's channels, instead of the model's own.")] = None,
     stem_stride: Annotated[int, Option(help="2 halves the resolution, and quarters the work.")] = 1,
     bits: Annotated[int, Option(help="Of each weight, from 2 to 8.")] = 8,
-    batch_size: int = 64,
+    batch_size: Annotated[int | None, Option(help="Default: 64, or 32 for a small data set.")] = None,
     rate: Annotated[float, Option(help="The peak learning rate.")] = 0.03,
     shift: Annotated[
         int | None, Option(help="Move images by up to this many pixels. Default: only in long runs.")
     ] = None,
-    flip: Annotated[
-        bool | None, Option(help="Mirror images. Default: only for the named photo sets.")
-    ] = None,
-    size: Annotated[
-        int | None, Option(min=1, max=1024, help="The longer side at which image files are read.")
-    ] = None,
+    flip: Annotated[bool | None, Option(help="Mirror images. Default: only for the named photo sets.")] = None,
+    size: Annotated[int | None, Option(min=1, max=1024, help="The longer side at which image files are read.")] = None,
     seed: Seed = 0,
     overwrite: Overwrite = False,
     as_json: Json = False,
@@ -55,17 +49,13 @@ def train(
             "validation_accuracy": record.validation_accuracy,
             "test_accuracy": record.test_accuracy,
         }
-        output.say(
-            f"The {bits}-bit network scores {record.test_accuracy:.2%} on the test split. The run is in {out}."
-        )
+        output.say(f"The {bits}-bit network scores {record.test_accuracy:.2%} on the test split. The run is in {out}.")
 
 
 def evolve(
     run: Annotated[Path, Argument(help="A finished run.")],
     out: Annotated[Path, Option(help="The folder for the new run.")],
-    bits: Annotated[
-        int | None, Option(help="Score and deploy at this width, instead of the run's own.")
-    ] = None,
+    bits: Annotated[int | None, Option(help="Score and deploy at this width, instead of the run's own.")] = None,
     generations: int = 20,
     mutation: Annotated[tuple[float, float], Option(help="F at the start and at the end.")] = (0.8, 0.3),
     crossover: Annotated[tuple[float, float], Option(help="CR at the start and at the end.")] = (0.7, 0.2),
@@ -100,9 +90,7 @@ def evolve(
 
 
 def demo(
-    out: Annotated[Path, Option(help="The folder for the report, the networks and the runs.")] = Path(
-        "runs/demo"
-    ),
+    out: Annotated[Path, Option(help="The folder for the report, the networks and the runs.")] = Path("runs/demo"),
     seed: Seed = 0,
     overwrite: Overwrite = False,
     lava_python: LavaPython = None,
@@ -120,6 +108,4 @@ def demo(
             "missing": outcome.missing,
             "report": outcome.page,
         }
-        output.say(
-            f"On Lava, the network scores {outcome.test_accuracy:.2%} on the test split. See {outcome.page}."
-        )
+        output.say(f"On Lava, the network scores {outcome.test_accuracy:.2%} on the test split. See {outcome.page}.")

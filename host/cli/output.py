@@ -43,10 +43,7 @@ class Output:
         from rich.table import Column, Table
         from rich.text import Text
 
-        columns = (
-            Column(h.lstrip(">"), justify="right" if h[:1] == ">" else "left", overflow="fold")
-            for h in header
-        )
+        columns = (Column(h.lstrip(">"), justify="right" if h[:1] == ">" else "left", overflow="fold") for h in header)
         table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
         for row in rows:
             table.add_row(*(Text(f"{cell:,}" if type(cell) is int else str(cell)) for cell in row))
@@ -114,9 +111,7 @@ def _progress_bars() -> Iterator[None]:
     from spikerig.sim.progress import display
 
     console = Console(stderr=True)
-    with Progress(
-        console=console, transient=True, disable=not console.is_terminal, refresh_per_second=4
-    ) as bars:
+    with Progress(console=console, transient=True, disable=not console.is_terminal, refresh_per_second=4) as bars:
         token = display.set(bars)
         try:
             yield

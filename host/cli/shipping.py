@@ -21,9 +21,7 @@ if TYPE_CHECKING:
 
 def export(
     source: Annotated[Path, Argument(help="A run, a torch checkpoint, a .nir graph or a .snn file.")],
-    out: Annotated[
-        Path, Option(help="A .snn, .onnx or .nir file, or a name without a suffix for a Lava folder.")
-    ],
+    out: Annotated[Path, Option(help="A .snn, .onnx or .nir file, or a name without a suffix for a Lava folder.")],
     chip: Chip = None,
     bits: Bits = None,
     dt: Dt = None,
@@ -74,9 +72,7 @@ def export(
         output.data = {"out": out, "format": kind, "integer": net.integer}
         output.say(f"Wrote the {'integer' if net.integer else 'float'} network to {out}.")
         if kind == "nir" and not all(port.is_identity for port in net.inputs.values()):
-            output.say(
-                "NIR cannot hold the input's encoding: other tools must apply the one in the graph's metadata."
-            )
+            output.say("NIR cannot hold the input's encoding: other tools must apply the one in the graph's metadata.")
 
 
 def deploy(
@@ -88,9 +84,7 @@ def deploy(
     record: Annotated[
         str | None, Option(help="'all', or populations between commas, to keep beside the output.")
     ] = None,
-    voltages: Annotated[
-        bool, Option("--voltages", help="Keep the recorded populations' voltages too.")
-    ] = False,
+    voltages: Annotated[bool, Option("--voltages", help="Keep the recorded populations' voltages too.")] = False,
     out: Annotated[Path | None, Option(help="An .npz file for the recording.")] = None,
     dt: Dt = None,
     input_range: InputRange = None,
@@ -132,9 +126,7 @@ def deploy(
 
 def inspect(
     net: Net,
-    chip: Annotated[
-        str | None, Option(help="loihi1 or loihi2. Default: both, and 'fits' speaks of loihi2.")
-    ] = None,
+    chip: Annotated[str | None, Option(help="loihi1 or loihi2. Default: both, and 'fits' speaks of loihi2.")] = None,
     input_file: InputFile = None,
     data: Data = None,
     limit: Limit = 100,
@@ -158,9 +150,7 @@ def inspect(
 
 
 def doctor(
-    setup: Annotated[
-        str | None, Option(metavar="lava", help="Make Lava's environment now, and try it.")
-    ] = None,
+    setup: Annotated[str | None, Option(metavar="lava", help="Make Lava's environment now, and try it.")] = None,
     lava_python: LavaPython = None,
     as_json: Json = False,
 ) -> None:
@@ -185,13 +175,10 @@ def _show_layers(output: Output, net: Network, fits: list[Fit]) -> None:
 
     layers = describe_layers(net)
     totals = {
-        key: sum(getattr(layer, key) for layer in layers if layer.kind != "Input")
-        for key in ("neurons", "synapses")
+        key: sum(getattr(layer, key) for layer in layers if layer.kind != "Input") for key in ("neurons", "synapses")
     }
     output.data = {"integer": net.integer, **totals, "layers": [asdict(layer) for layer in layers]}
-    output.data |= {
-        key: getattr(fits[-1], key) for key in ("chip", "fits", "cores", "chips", "layer", "limit")
-    }
+    output.data |= {key: getattr(fits[-1], key) for key in ("chip", "fits", "cores", "chips", "layer", "limit")}
     output.data["fit"] = {each.chip: asdict(each) for each in fits}
     cores = [{p.population: f"{p.cores:,}" for p in each.placements} for each in fits]
     output.table(
@@ -219,9 +206,8 @@ def _show_layers(output: Output, net: Network, fits: list[Fit]) -> None:
             for x in layers
         ],
     )
-    output.say(
-        f"{'An integer' if net.integer else 'A float'} network of {totals['neurons']:,} neurons and {totals['synapses']:,} synapses."
-    )
+    kind = "An integer" if net.integer else "A float"
+    output.say(f"{kind} network of {totals['neurons']:,} neurons and {totals['synapses']:,} synapses.")
     for each in fits:
         verdict = "fits" if each.fits else "cannot run" if each.obstacles else "needs several chips"
         size = f"an estimated {each.cores:,} cores on {each.chips:,} chip{'s' * (each.chips > 1)}"
@@ -236,17 +222,14 @@ def _show_layers(output: Output, net: Network, fits: list[Fit]) -> None:
 def _show_cost(output: Output, cost: Cost) -> None:
     output.data |= asdict(cost)
     rows = [
-        (w.population, f"{w.spikes:,.0f}", f"{w.synaptic_operations:,.0f}", w.peak_sum or "")
-        for w in cost.populations
+        (w.population, f"{w.spikes:,.0f}", f"{w.synaptic_operations:,.0f}", w.peak_sum or "") for w in cost.populations
     ]
     output.table(["Each inference", ">Spikes", ">Synaptic operations", ">Peak of the accumulator"], rows)
     low, high = (joules * 1e6 for joules in cost.estimated_energy)
     output.say(
         f"Each inference takes {cost.spikes:,.0f} spikes and {cost.synaptic_operations:,.0f} synaptic operations."
     )
-    output.say(
-        f"Estimated energy, at Loihi 1's published costs and without static power: {low:.4g} to {high:.4g} uJ."
-    )
+    output.say(f"Estimated energy, at Loihi 1's published costs and without static power: {low:.4g} to {high:.4g} uJ.")
     if cost.accumulator_overflows:
         names = ", ".join(cost.accumulator_overflows)
         output.say(f"On a real chip, this input would overflow the 16-bit accumulator of: {names}.", "red")

@@ -51,9 +51,7 @@ def read_samples(net: Network, file: Path | None, data: str | None, limit: int |
     from spikerig.sim.recording import read_arrays
     from spikerig.sim.signals import by_port
 
-    return Samples(
-        {name: x[:limit] if x.ndim else x for name, x in by_port(net, read_arrays(file)).items()}, None
-    )
+    return Samples({name: x[:limit] if x.ndim else x for name, x in by_port(net, read_arrays(file)).items()}, None)
 
 
 def read_network(
@@ -79,9 +77,7 @@ def quantized(net: Network, chip: str | None, bits: int | None) -> Network:
     if net.integer and bits is None:
         check_chip(net, chip or "loihi2")
         return net
-    return (
-        net if chip is None and bits is None else quantize(net, chip or "loihi2", 8 if bits is None else bits)
-    )
+    return net if chip is None and bits is None else quantize(net, chip or "loihi2", 8 if bits is None else bits)
 
 
 def check_outputs(outputs: Iterable[Path | None], sources: Iterable[Path | str | None]) -> None:

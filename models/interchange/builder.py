@@ -10,6 +10,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -57,9 +58,7 @@ class Builder:
         self.populations[name] = population
         if drive:
             self.feed(name, drive)
-        self._ranges[name] = output_range(
-            self.populations[name], drive.terms if drive else (), self._ranges, False
-        )
+        self._ranges[name] = output_range(self.populations[name], drive.terms if drive else (), self._ranges, False)
         return Signal(name, population.shape, (OneToOne(name, ""),), _ZERO)
 
     def feed(self, name: str, drive: Signal) -> None:
@@ -97,9 +96,7 @@ class Builder:
             return signals[0]
         shape = max((x.shape for x in signals), key=len)
         parts = [self.reshape(self._realised.get(x, x), shape) for x in signals]
-        return Signal(
-            name, shape, tuple(t for x in parts for t in x.terms), sum((x.bias for x in parts), _ZERO)
-        )
+        return Signal(name, shape, tuple(t for x in parts for t in x.terms), sum((x.bias for x in parts), _ZERO))
 
     def reshape(self, x: Signal, shape: Shape) -> Signal:
         """Return the same values, in C order, under another shape."""
@@ -107,9 +104,7 @@ class Builder:
             return x
         if math.prod(shape) != x.size:
             raise InputError(f"Values of shape {x.shape} arrive where shape {shape} is needed.")
-        if any(
-            isinstance(term, Conv) and self._n_synapses(term, x.shape) > _MERGED_SYNAPSES for term in x.terms
-        ):
+        if any(isinstance(term, Conv) and self._n_synapses(term, x.shape) > _MERGED_SYNAPSES for term in x.terms):
             x = self.realise(x)
 
         def spread(values: Array) -> Array:
@@ -142,9 +137,7 @@ class Builder:
         low, high = self._range(x)
         if not self._is_binary(gate) or low < 0:
             raise UnsupportedError("a product needs spikes on one side, and no negative values on the other")
-        return self.add(
-            name, Graded(x.shape, rectify=True), self.total(name, [x, self.scale(gate, high, -high)])
-        )
+        return self.add(name, Graded(x.shape, rectify=True), self.total(name, [x, self.scale(gate, high, -high)]))
 
     def max_pool(self, name: str, x: Signal, window: Conv) -> Signal:
         """Return the greatest value under each position of `window`, a depthwise convolution of ones."""
@@ -160,9 +153,7 @@ class Builder:
         rivals = [Signal(name, shape, (pick,), _ZERO) for pick in picks]
         while rivals[1:]:  # a knockout, by max(a, b) = a + relu(b - a)
             a, b, *rest = rivals
-            lead = self.add(
-                f"{name}.lead", Graded(shape, rectify=True), self.total(name, [b, self.scale(a, -1)])
-            )
+            lead = self.add(f"{name}.lead", Graded(shape, rectify=True), self.total(name, [b, self.scale(a, -1)]))
             rivals = [*rest, self.total(name, [a, lead])]
         # Interval arithmetic would double the range in each round. This clamp changes no value, and proves it.
         high = self._range(x).high
@@ -178,11 +169,7 @@ class Builder:
         if is_join or None in terms:
             x = self.realise(x) if not self._source_of(x) else self.add(x.name, Graded(x.shape), x)
             terms = [replace(op, source=x.terms[0].source)]
-        bias = (
-            (op.matrix(x.shape, shape) @ per_neuron(x.bias, x.shape)).reshape(shape)
-            if x.bias.any()
-            else _ZERO
-        )
+        bias = (op.matrix(x.shape, shape) @ per_neuron(x.bias, x.shape)).reshape(shape) if x.bias.any() else _ZERO
         return Signal(name, shape, tuple(term for term in terms if term), bias)
 
     def _merge(self, term: Projection, middle: Shape, op: Dense | Conv, shape: Shape) -> Projection | None:
@@ -194,12 +181,7 @@ class Builder:
         if isinstance(op, Conv) and isinstance(merged, Conv):
             if isinstance(term, OneToOne) and source == middle and term.weight.size == 1:
                 return replace(merged, weight=op.weight * float(term.weight.item()))
-            if (
-                isinstance(term, OneToOne)
-                and source == middle
-                and op.groups == 1
-                and term.weight.shape[1:] == (1, 1)
-            ):
+            if isinstance(term, OneToOne) and source == middle and op.groups == 1 and term.weight.shape[1:] == (1, 1):
                 return replace(merged, weight=op.weight * term.weight.astype(float))
             if isinstance(term, Conv) and _is_tiling_pool(term, source) and op.dilation == (1, 1):
                 tile = term.weight.shape[2:]
@@ -237,9 +219,7 @@ class Builder:
         """Return the population that emits exactly `x`, if there is one."""
         term, *others = x.terms
         is_plain = (
-            isinstance(term, OneToOne)
-            and (term.weight == 1).all()
-            and not (others or term.delay or x.bias.any())
+            isinstance(term, OneToOne) and (term.weight == 1).all() and not (others or term.delay or x.bias.any())
         )
         return term.source if is_plain and self.populations[term.source].shape == x.shape else None
 
@@ -248,27 +228,21 @@ class Builder:
         term, *others = x.terms
         if others or not isinstance(term, OneToOne) or not emits_spikes(self.populations[term.source]):
             return False
-        return any(
-            (term.weight == weight).all() and (x.bias == bias).all() for weight, bias in ((1, 0), (-1, 1))
-        )
+        return any((term.weight == weight).all() and (x.bias == bias).all() for weight, bias in ((1, 0), (-1, 1)))
 
     def _range(self, x: Signal) -> Range:
         return self._ranges[x.terms[0].source]
 
 
-def window(
-    channels: int, size: Sequence[int], stride: Sequence[int], padding: Sequence[int], weight: float = 1
-) -> Conv:
+def window(channels: int, size: Any, stride: Any, padding: Any, weight: float = 1) -> Conv:
     """Return the depthwise convolution that sums each pooling window, times `weight`."""
     kernel = np.full((channels, 1, *as_shape(np.broadcast_to(size, 2))), weight)
-    return Conv("", "a pooling window", kernel, stride=stride, padding=padding, groups=channels)  # type: ignore[arg-type]
+    return Conv("", "a pooling window", kernel, stride=stride, padding=padding, groups=channels)
 
 
 def _is_tiling_pool(conv: Conv, source: Shape) -> bool:
     """Tell whether `conv` averages or sums windows that cover the image exactly once."""
     tile = conv.weight.shape[2:]
-    is_pool = conv.groups == len(conv.weight) == source[0] and bool(
-        (conv.weight == conv.weight.flat[0]).all()
-    )
+    is_pool = conv.groups == len(conv.weight) == source[0] and bool((conv.weight == conv.weight.flat[0]).all())
     tiles = conv.stride == tile and conv.padding == (0, 0) and conv.dilation == (1, 1)
     return is_pool and tiles and not np.mod(source[1:], tile).any()

@@ -22,9 +22,7 @@ from spikerig.models.sew_config import JOINS
 
 NEURONS: dict[str, Callable[[float], nn.Module]] = {
     "if": lambda tau: neuron.IFNode(),
-    "lif": lambda tau: neuron.LIFNode(
-        tau, decay_input=False
-    ),  # h = v (1 - 1/tau) + x, as in `train` and CADE
+    "lif": lambda tau: neuron.LIFNode(tau, decay_input=False),  # h = v (1 - 1/tau) + x, as in `train` and CADE
     "lif-decay-input": lambda tau: neuron.LIFNode(tau, decay_input=True),  # SpikingJelly's default LIFNode
     "plif": lambda tau: neuron.ParametricLIFNode(tau),
 }
@@ -68,9 +66,7 @@ def read_state(path: Path) -> dict[str, Tensor]:
 
 def load_state(model: nn.Module, state: Mapping[str, Tensor], origin: Path) -> None:
     """Load every weight, or list those that do not match."""
-    own = {
-        _unwrapped(key): x for key, x in model.state_dict().items() if not key.endswith("num_batches_tracked")
-    }
+    own = {_unwrapped(key): x for key, x in model.state_dict().items() if not key.endswith("num_batches_tracked")}
     faults = {
         "missing": [key for key in own if key not in state],
         "unexpected": [key for key in state if key not in own and not key.endswith("num_batches_tracked")],
@@ -87,9 +83,7 @@ def load_state(model: nn.Module, state: Mapping[str, Tensor], origin: Path) -> N
         x.copy_(state[key])
 
 
-def rebuild_sew(
-    state: Mapping[str, Tensor], origin: Path, join: str, kind: str, tau: float = 2.0
-) -> nn.Module:
+def rebuild_sew(state: Mapping[str, Tensor], origin: Path, join: str, kind: str, tau: float = 2.0) -> nn.Module:
     """Rebuild a SEW ResNet in the official layout, SpikingJelly's or CADE's. Its sizes come from the weights."""
     for what, value, choices in (("join", join, JOINS), ("neuron", kind, NEURONS)):
         if value not in choices:
@@ -104,7 +98,7 @@ def rebuild_sew(
             renamed[key] = x
     if not {"conv1.weight", "layer1.0.conv1.weight", "fc.weight"} <= renamed.keys():
         raise InputError(
-            f"{origin} is not a SEW ResNet that is known here (its keys start with {next(iter(state))}): give --model file.py:factory."
+            f"{origin} is no known SEW ResNet (its first key is {next(iter(state))}): give --model file.py:factory."
         )
     model = _ResNet(renamed, join, partial(NEURONS[kind], float(tau)), is_official)
     load_state(model, renamed, origin)
@@ -136,9 +130,7 @@ class _Block(nn.Module):
         self.branch: list[nn.Module] = []
         for i in range(1, depth + 1):
             parts = (
-                *_convolution(
-                    weights.get(f"conv{i}.weight", weights["conv1.weight"]), stride if i == depth - 1 else 1
-                ),
+                *_convolution(weights.get(f"conv{i}.weight", weights["conv1.weight"]), stride if i == depth - 1 else 1),
                 node(),
             )
             for prefix, part in zip(("conv", "bn", "sn"), parts, strict=True):
@@ -177,4 +169,5 @@ class _ResNet(nn.Sequential):
             block = _Block(weights, 2 if stage > 1 and not i else 1, join, node, is_official)
             self.get_submodule(f"layer{stage}").add_module(str(i), block)
         self.avgpool, self.flatten = nn.AdaptiveAvgPool2d(1), nn.Flatten()
-        self.fc = nn.Linear(*state["fc.weight"].shape[::-1], bias="fc.bias" in state)
+        n_classes, n_features = state["fc.weight"].shape
+        self.fc = nn.Linear(n_features, n_classes, bias="fc.bias" in state)

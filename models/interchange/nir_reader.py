@@ -31,17 +31,13 @@ _NEURONS = (nir.IF, nir.LIF, nir.CubaLIF, nir.Threshold, nir.I, nir.LI, nir.Cuba
 def check_dt(dt: float | None) -> float:
     """Return `dt`, without which a NIR graph does not say what a step is."""
     if dt is None:
-        raise InputError(
-            "NIR is in continuous time, so the length of a step is needed: give dt (--dt), in seconds."
-        )
+        raise InputError("NIR is in continuous time, so the length of a step is needed: give dt (--dt), in seconds.")
     if not 0 < dt < math.inf:
         raise InputError(f"dt must be a positive number of seconds, not {dt}.")
     return dt
 
 
-def read(
-    path: str | os.PathLike[str], dt: float | None, input_range: tuple[float, float] | None = None
-) -> Network:
+def read(path: str | os.PathLike[str], dt: float | None, input_range: tuple[float, float] | None = None) -> Network:
     """Read a `.nir` file. Its inputs take spikes, or values within `input_range`."""
     dt, tree = check_dt(dt), _read_tree(path)
     try:
@@ -78,9 +74,7 @@ def _read_tree(path: str | os.PathLike[str]) -> dict[str, Any]:
             total = 0
             for count, (name, n_bytes) in enumerate(measure(file["node"], 0)):
                 if (total := total + n_bytes) > MAX_BYTES or count > 20 * MAX_NODES:
-                    raise InputError(
-                        f"{path}: with '{name}', it passes the limit of 2 GB and {MAX_NODES:,} nodes."
-                    )
+                    raise InputError(f"{path}: with '{name}', it passes the limit of 2 GB and {MAX_NODES:,} nodes.")
             tree: dict[str, Any] = hdf2dict(file["node"])
             return tree
     except (OSError, KeyError, RuntimeError, UnicodeDecodeError, AttributeError):
@@ -107,9 +101,7 @@ class _Graph:
         self.inputs, self.outputs = self._unfold(tree, "")
         if not self.inputs or len(self.outputs) != 1:
             found = ", ".join(f"'{name}'" for name in self.outputs) or "none"
-            raise UnsupportedError(
-                f"The graph needs an Input node and exactly one Output node. Outputs: {found}."
-            )
+            raise UnsupportedError(f"The graph needs an Input node and exactly one Output node. Outputs: {found}.")
 
     def _unfold(self, tree: Mapping[str, Any], prefix: str) -> tuple[list[str], list[str]]:
         ports: dict[str, tuple[list[str], list[str]]] = {}  # where edges enter and leave each node
@@ -142,8 +134,7 @@ class _Graph:
                 raise InputError(f"Node '{prefix}{target}' has two edges from '{prefix}{source}'.")
             sources.append(ports[source][1][0])
         inputs, outputs = (
-            [prefix + k for k, entry in tree["nodes"].items() if entry["type"] == t]
-            for t in ("Input", "Output")
+            [prefix + k for k, entry in tree["nodes"].items() if entry["type"] == t] for t in ("Input", "Output")
         )
         return inputs, outputs
 
@@ -160,9 +151,7 @@ class _Lowering:
     ) -> None:
         self.graph, self.dt, self.builder = graph, dt, Builder()
         self.signals: dict[str, Signal] = {}
-        self.entries: dict[
-            str, tuple[str, Array]
-        ] = {}  # for each neuron node, what takes its input, and the gain
+        self.entries: dict[str, tuple[str, Array]] = {}  # for each neuron node, what takes its input, and the gain
         self.visiting: set[str] = set()
         for name in graph.inputs:
             with _at(name):
@@ -214,9 +203,7 @@ class _Lowering:
                     node = self.graph.nodes[name]
                     is_neuron = isinstance(node, _NEURONS)
                     self.signals[name] = (
-                        self._neurons(name, node)
-                        if is_neuron
-                        else self._linear(name, node, self._arriving(name))
+                        self._neurons(name, node) if is_neuron else self._linear(name, node, self._arriving(name))
                     )
             finally:
                 self.visiting.remove(name)
@@ -244,9 +231,7 @@ class _Lowering:
                 if len(x.shape) == 1:
                     return x
                 start, end = (range(len(x.shape))[i] for i in (node.start_dim, node.end_dim))
-                return builder.reshape(
-                    x, (*x.shape[:start], math.prod(x.shape[start : end + 1]), *x.shape[end + 1 :])
-                )
+                return builder.reshape(x, (*x.shape[:start], math.prod(x.shape[start : end + 1]), *x.shape[end + 1 :]))
             case nir.SumPool2d() | nir.AvgPool2d():
                 size = np.broadcast_to(node.kernel_size, 2).astype(int)
                 if (size > np.add(x.shape[1:], 2 * np.asarray(node.padding))).any():
@@ -257,13 +242,8 @@ class _Lowering:
                 return self._convolution(name, node, x)
             case nir.Delay():
                 steps = _fit(as_finite(node.delay, "its delay"), x.shape) / self.dt
-                if (
-                    np.abs(steps - np.rint(steps)).max() > 1e-3
-                    or not 0 <= steps.min() <= steps.max() <= MAX_DELAY
-                ):
-                    raise InputError(
-                        f"its delays must be whole numbers of steps of {self.dt:g} s, up to {MAX_DELAY}."
-                    )
+                if np.abs(steps - np.rint(steps)).max() > 1e-3 or not 0 <= steps.min() <= steps.max() <= MAX_DELAY:
+                    raise InputError(f"its delays must be whole numbers of steps of {self.dt:g} s, up to {MAX_DELAY}.")
                 steps = np.rint(steps)
                 return builder.total(
                     name, [builder.scale(builder.delay(x, int(n)), steps == n) for n in np.unique(steps)]
@@ -277,12 +257,8 @@ class _Lowering:
             return (neutral, np.ravel(value)[0]) if is_line and not isinstance(value, str) else value
 
         geometry = pair(node.stride, 1), pair(node.padding, 0), pair(node.dilation, 1)
-        conv = Conv.padded(
-            name, node.weight[:, :, None] if is_line else node.weight, *geometry, int(node.groups)
-        )
-        x = self.builder.convolve(
-            name, self.builder.reshape(x, (x.shape[0], 1, x.shape[-1])) if is_line else x, conv
-        )
+        conv = Conv.padded(name, node.weight[:, :, None] if is_line else node.weight, *geometry, int(node.groups))
+        x = self.builder.convolve(name, self.builder.reshape(x, (x.shape[0], 1, x.shape[-1])) if is_line else x, conv)
         x = self.builder.scale(x, 1, np.reshape(node.bias, (-1, 1, 1)))
         return self.builder.reshape(x, (x.shape[0], x.shape[2])) if is_line else x
 
@@ -296,9 +272,7 @@ class _Lowering:
             if not hasattr(node, key):
                 return np.zeros(())
             if (tau := get(key)).min() < dt * (1 - 1e-6):
-                raise InputError(
-                    f"its {key} is {tau.min():g} s, and forward Euler needs a dt no longer than that."
-                )
+                raise InputError(f"its {key} is {tau.min():g} s, and forward Euler needs a dt no longer than that.")
             return np.minimum(dt / tau, 1)
 
         leak, has_current = rate("tau") + rate("tau_mem"), hasattr(node, "tau_syn")
@@ -354,11 +328,7 @@ def _fit(values: Array, shape: Shape) -> Array:
     """Lay a node's parameter over a shape that may differ from its own by axes of length 1."""
     values = np.asarray(values)
     return (
-        values.reshape(shape)
-        if values.size == math.prod(shape)
-        else values.reshape(())
-        if values.size == 1
-        else values
+        values.reshape(shape) if values.size == math.prod(shape) else values.reshape(()) if values.size == 1 else values
     )
 
 

@@ -46,9 +46,7 @@ def _refuse(what: str) -> UnsupportedError:
 class _Writer:
     def __init__(self, net: Network, dt: float) -> None:
         self.net, self.dt = net, dt
-        self.nodes: dict[str, Any] = {
-            name: nir.Input(np.array(port.shape)) for name, port in net.inputs.items()
-        }
+        self.nodes: dict[str, Any] = {name: nir.Input(np.array(port.shape)) for name, port in net.inputs.items()}
         self.edges: list[tuple[str, str]] = []
 
     def add_population(self, name: str) -> None:
@@ -61,13 +59,9 @@ class _Writer:
         if not incoming:
             raise _refuse(f"'{name}' has no input")
         # NIR has no bias of its own, so one projection carries it.
-        carriers = [
-            q for q in incoming if len(p.shape) == 1 or (isinstance(q, Conv) and bias.size == len(bias))
-        ]
+        carriers = [q for q in incoming if len(p.shape) == 1 or (isinstance(q, Conv) and bias.size == len(bias))]
         if bias.any() and not carriers:
-            per_channel = (
-                len(p.shape) == 3 and bias.size == len(bias) and self.net[incoming[0].source].shape == p.shape
-            )
+            per_channel = len(p.shape) == 3 and bias.size == len(bias) and self.net[incoming[0].source].shape == p.shape
             if not per_channel:
                 raise _refuse(f"'{name}' has a bias that no convolution or matrix into it can carry")
             carriers = [Conv(incoming[0].source, name, np.zeros((p.shape[0], p.shape[0], 1, 1)))]
@@ -79,9 +73,7 @@ class _Writer:
     def chain(self, source: str, nodes: list[Any], label: str) -> str:
         """Add nodes one after another, and return the name of the last."""
         for node in nodes:
-            names = (
-                f"{label}_{i}" if i else label for i in range(len(self.nodes) + len(self.net.populations))
-            )
+            names = (f"{label}_{i}" if i else label for i in range(len(self.nodes) + len(self.net.populations)))
             name = next(name for name in names if name not in self.nodes and name not in self.net.populations)
             self.nodes[name] = node
             self.edges.append((source, name))

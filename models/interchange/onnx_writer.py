@@ -167,7 +167,9 @@ class _Writer:
             for k in range(max([p.delay for p in inside if p.source == name], default=0))
         ]
         before = {key: body.name("state") for key in keys}
-        arriving, after, emitted = {name: body.name("drive") for name in names}, {}, {}
+        arriving = {name: body.name("drive") for name in names}
+        after: dict[tuple[str, str | int], str] = {}
+        emitted: dict[str, str] = {}
         for name in names:
             body.scope, drive, p = name, arriving[name], net.neurons[name]
             for q in (q for q in inside if q.target == name):
@@ -180,11 +182,7 @@ class _Writer:
                     body, p, net.integer, drive, {key: before[name, key] for key in _variables(p)}
                 )
                 after |= {(name, key): value for key, value in state.items()}
-        after |= {
-            (name, k): emitted[name] if k == 1 else before[name, k - 1]
-            for name, k in keys
-            if isinstance(k, int)
-        }
+        after |= {(name, k): emitted[name] if k == 1 else before[name, k - 1] for name, k in keys if isinstance(k, int)}
         lifs = [name for name in names if name in net.lifs]
 
         def declare(value: str, name: str, key: str | int = 0, copy: bool = False) -> Any:
@@ -193,9 +191,7 @@ class _Writer:
                 value, _DOUBLE if isinstance(key, str) else _FLOAT, ["samples", *net[name].shape]
             )
 
-        inputs = [declare(before[key], *key) for key in keys] + [
-            declare(arriving[name], name) for name in names
-        ]
+        inputs = [declare(before[key], *key) for key in keys] + [declare(arriving[name], name) for name in names]
         outputs = [declare(after[key], *key, copy=True) for key in keys]
         outputs += [declare(emitted[name], name, copy=True) for name in names]
         outputs += [declare(after[name, "v"], name, "v", copy=True) for name in lifs]

@@ -122,9 +122,7 @@ def _avg_pool2d(
 def _adaptive_size(input: Tensor, output_size: Any) -> tuple[int, ...]:
     sizes = [(n, m or n) for n, m in zip(input.shape[-2:], np.broadcast_to(output_size, 2), strict=True)]
     if any(n % m for n, m in sizes):
-        raise UnsupportedError(
-            f"pooling {tuple(input.shape[-2:])} to {output_size} takes windows of unequal sizes"
-        )
+        raise UnsupportedError(f"pooling {tuple(input.shape[-2:])} to {output_size} takes windows of unequal sizes")
     return tuple(int(n // m) for n, m in sizes)
 
 
@@ -153,9 +151,7 @@ def _avg_pool1d(tracer: Tracer, input: Tensor, kernel_size: int, stride: int) ->
     return Value(tracer.once(tracer.builder.dense, tracer.path[-1], x, votes), moments)
 
 
-def _dropout(
-    tracer: Tracer, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
-) -> Value:
+def _dropout(tracer: Tracer, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Value:
     if training and p:
         raise UnsupportedError("it drops out at random even in evaluation mode")
     return tracer.read(input)
@@ -164,9 +160,7 @@ def _dropout(
 def _pair(tracer: Tracer, a: Tensor, b: Tensor) -> tuple[Value, Value]:
     first, second = tracer.read(a), tracer.read(b)
     if first.signal.size != second.signal.size:
-        raise UnsupportedError(
-            f"it broadcasts layers of shapes {first.signal.shape} and {second.signal.shape}"
-        )
+        raise UnsupportedError(f"it broadcasts layers of shapes {first.signal.shape} and {second.signal.shape}")
     second = _rows(tracer, b, len(first.signal.shape))
     moments = torch.broadcast_tensors(first.moments, second.moments)  # type: ignore[no-untyped-call]
     if (moments[0] % MAX_BATCH != moments[1] % MAX_BATCH).any():
@@ -177,9 +171,7 @@ def _pair(tracer: Tracer, a: Tensor, b: Tensor) -> tuple[Value, Value]:
 def _common_moments(tracer: Tracer, a: Value, b: Value) -> Tensor:
     a_always, b_always = (x.moments // MAX_BATCH == tracer.always for x in (a, b))
     if not ((a.moments == b.moments) | a_always | b_always).all():
-        raise LayoutError(
-            "it combines different steps, and recurrence cannot be imported from torch: use NIR"
-        )
+        raise LayoutError("it combines different steps, and recurrence cannot be imported from torch: use NIR")
     return torch.where(a_always, b.moments, a.moments)
 
 
@@ -192,9 +184,7 @@ def _add(tracer: Tracer, input: Any, other: Any, alpha: float = 1, sign: float =
     a, b = _pair(tracer, input, other)
     if a.signal is b.signal and alpha == sign == 1:
         so_far, step = (int(x.moments.flatten()[0]) // MAX_BATCH for x in (a, b))
-        if 0 < step < tracer.n_steps and so_far == (
-            tracer.sums + step if step > 1 else 0
-        ):  # a loop's running total
+        if 0 < step < tracer.n_steps and so_far == (tracer.sums + step if step > 1 else 0):  # a loop's running total
             if step + 1 < tracer.n_steps:
                 return _at_time(a, tracer.sums + step + 1)
             return _affine(tracer, _at_time(a, tracer.mean), tracer.n_steps)
@@ -217,7 +207,7 @@ def _mul(tracer: Tracer, input: Any, other: Any) -> Value:
 def _reduce(tracer: Tracer, input: Tensor, dim: int | Sequence[int] | None, is_mean: bool) -> Value:
     """Sum or average over the steps, over an image's height and width, or over both."""
     value = tracer.read(input)
-    axes = sorted(axis % input.ndim for axis in np.ravel(range(input.ndim) if dim is None else dim))
+    axes = sorted(int(axis) % input.ndim for axis in np.ravel(range(input.ndim) if dim is None else dim))
     leading = [axis for axis in axes if axis < value.moments.ndim]
     if within := axes[len(leading) :]:
         if len(value.signal.shape) != 3 or within != [input.ndim - 2, input.ndim - 1]:
@@ -228,9 +218,7 @@ def _reduce(tracer: Tracer, input: Tensor, dim: int | Sequence[int] | None, is_m
     moments = value.moments.movedim(leading[0], 0)
     if leading[1:] or not is_every_step(tracer, moments):
         raise LayoutError("it sums over samples, or over only some of the steps")
-    return _affine(
-        tracer, _at_time(Value(value.signal, moments[0]), tracer.mean), 1 if is_mean else tracer.n_steps
-    )
+    return _affine(tracer, _at_time(Value(value.signal, moments[0]), tracer.mean), 1 if is_mean else tracer.n_steps)
 
 
 def is_every_step(tracer: Tracer, moments: Tensor) -> bool:
@@ -238,11 +226,7 @@ def is_every_step(tracer: Tracer, moments: Tensor) -> bool:
     if not moments.ndim or len(moments) != tracer.n_steps:
         return False
     times, steps = moments // MAX_BATCH, torch.arange(tracer.n_steps).view(-1, *[1] * (moments.ndim - 1))
-    return bool(
-        (
-            ((times == steps) | (times == tracer.always)) & (moments % MAX_BATCH == moments[0] % MAX_BATCH)
-        ).all()
-    )
+    return bool((((times == steps) | (times == tracer.always)) & (moments % MAX_BATCH == moments[0] % MAX_BATCH)).all())
 
 
 def _at_time(value: Value, time: int) -> Value:
@@ -270,8 +254,6 @@ HANDLERS: dict[str, Handler] = {
     "sum": lambda tracer, input, dim=None, keepdim=False: _reduce(tracer, input, dim, is_mean=False),
     **dict.fromkeys(("add", "radd", "iadd"), _add),
     **dict.fromkeys(("mul", "rmul", "imul"), _mul),
-    **dict.fromkeys(
-        ("div", "truediv"), lambda tracer, input, other: _mul(tracer, input, 1 / _constant(tracer, other))
-    ),
+    **dict.fromkeys(("div", "truediv"), lambda tracer, input, other: _mul(tracer, input, 1 / _constant(tracer, other))),
     **dict.fromkeys(("dropout", "dropout1d", "dropout2d"), _dropout),
 }

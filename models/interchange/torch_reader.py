@@ -52,9 +52,7 @@ def lower(
     """Trace `module`. Return the network, the example as an array, and what the module did with it."""
     if not isinstance(module, nn.Module):
         raise InputError(f"The model must be a torch.nn.Module, not {type(module).__name__}.")
-    x = as_finite(
-        example.detach().cpu().double().numpy() if isinstance(example, Tensor) else example, "The example"
-    )
+    x = as_finite(example.detach().cpu().double().numpy() if isinstance(example, Tensor) else example, "The example")
     n_steps, has_time = _steps(x, steps)
     port = _port(x, has_time, input_range, mean, std)
     module = _evaluation_copy(module)
@@ -68,9 +66,7 @@ def lower(
         except (InputError, RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
             failures.append(session.explain(error))
     # A refusal by name says more than the errors of feeding the module the wrong way round.
-    raise min(
-        failures, key=lambda error: (not isinstance(error, UnsupportedError), isinstance(error, LayoutError))
-    )
+    raise min(failures, key=lambda error: (not isinstance(error, UnsupportedError), isinstance(error, LayoutError)))
 
 
 def _steps(x: Array, steps: int | None) -> tuple[int, bool]:
@@ -79,20 +75,14 @@ def _steps(x: Array, steps: int | None) -> tuple[int, bool]:
         raise InputError(f"The example must be a batch of images or of frames in time, not shape {x.shape}.")
     if x.ndim == 5 or (x.ndim == 3 and steps in (None, x.shape[1])):
         if steps not in (None, x.shape[1]):
-            raise InputError(
-                f"Frames are (samples, steps, C, H, W), so {x.shape} has {x.shape[1]} steps, not {steps}."
-            )
+            raise InputError(f"Frames are (samples, steps, C, H, W), so {x.shape} has {x.shape[1]} steps, not {steps}.")
         return x.shape[1], True
     if steps is None:
-        raise InputError(
-            "The example has no time axis, so say for how many steps each image is shown: steps=..."
-        )
+        raise InputError("The example has no time axis, so say for how many steps each image is shown: steps=...")
     return as_count(steps, "steps", 1, 4096), False
 
 
-def _port(
-    x: Array, has_time: bool, input_range: tuple[float, float] | None, mean: ArrayLike, std: ArrayLike
-) -> Input:
+def _port(x: Array, has_time: bool, input_range: tuple[float, float] | None, mean: ArrayLike, std: ArrayLike) -> Input:
     shape, low, high = x.shape[1 + has_time :], float(x.min()), float(x.max())
     offset, spread = (np.reshape(values, (-1, *[1] * (len(shape) - 1))) for values in (mean, std))
     if (spread <= 0).any():
@@ -199,9 +189,7 @@ class _Session:
         if not self.neurons:
             raise UnsupportedError("it has no SpikingJelly neurons")
         output = self.builder.realise(self.output).terms[0].source
-        return Network(
-            self.builder.populations, self.builder.projections, output, steps=self.n_steps, classes=classes
-        )
+        return Network(self.builder.populations, self.builder.projections, output, steps=self.n_steps, classes=classes)
 
     def explain(self, error: Exception) -> InputError:
         """Name the module in which `error` arose."""
@@ -234,9 +222,7 @@ class _Session:
             raise UnsupportedError("it serves more than one layer or takes feedback, so its state is shared")
         moments = drive.moments.reshape(len(spikes) if node.step_mode == "m" else 1, -1)
         steps = len(self.spikes[node]) + torch.arange(len(moments))[:, None]
-        expected, always = (
-            time * MAX_BATCH + torch.arange(self.n_samples) for time in (steps, self.tracer.always)
-        )
+        expected, always = (time * MAX_BATCH + torch.arange(self.n_samples) for time in (steps, self.tracer.always))
         if (
             steps.max() >= self.n_steps
             or moments.shape != expected.shape
@@ -248,9 +234,7 @@ class _Session:
 
     def _keep_output(self, result: Any) -> None:
         if not self.tracer.is_tracked(result):
-            raise UnsupportedError(
-                f"it must return one tensor that depends on its input, not {type(result).__name__}"
-            )
+            raise UnsupportedError(f"it must return one tensor that depends on its input, not {type(result).__name__}")
         signal, moments = self.tracer.read(result)
         values, order = result.reshape(-1, signal.size), moments.flatten().argsort()
         moments = moments.flatten()[order].view(-1, self.n_samples)

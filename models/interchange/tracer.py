@@ -71,7 +71,7 @@ class Tracer(TorchFunctionMode):
     """While it is active, it lowers every operation on a tracked tensor, or refuses it by name."""
 
     def __init__(self, builder: Builder, n_steps: int, handlers: dict[str, Handler]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.builder, self.n_steps, self.handlers = builder, n_steps, handlers
         # Times after the steps themselves: the same at every step, the mean over them, and sums of the first k.
         self.always, self.mean, self.sums = n_steps, n_steps + 1, n_steps + 2
@@ -116,9 +116,7 @@ class Tracer(TorchFunctionMode):
             raise LayoutError("its input's neurons are reordered, or mixed with steps or samples")
         rank = min(ranks, key=lambda k: (x.shape[x.ndim - k :] != signal.shape, k == 0))
         shape = tuple(x.shape[x.ndim - rank :]) or (1,)
-        return Value(
-            self.reshaped(signal, shape), rows[:, 0].view(x.shape[: x.ndim - rank]) % self._n_moments
-        )
+        return Value(self.reshaped(signal, shape), rows[:, 0].view(x.shape[: x.ndim - rank]) % self._n_moments)
 
     def reshaped(self, signal: Signal, shape: Shape) -> Signal:
         """Return `signal` under another shape."""
@@ -149,9 +147,7 @@ class Tracer(TorchFunctionMode):
             self._tags.update(zip(tree_leaves(result), tree_leaves(tags), strict=True))
             return result
         result = func(*args, **kwargs)
-        if name in _READS or (
-            name not in _BLANKS and any(isinstance(x, Tensor) for x in tree_leaves(result))
-        ):
+        if name in _READS or (name not in _BLANKS and any(isinstance(x, Tensor) for x in tree_leaves(result))):
             raise UnsupportedError(f"the operation '{name}' has no exact form in spiking neurons")
         return result
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -16,15 +17,15 @@ from spikerig.models.arrays import Array
 from spikerig.models.network import Network
 from spikerig.sim import progress
 from spikerig.sim.backend import Backend, Link, Trace, empty_trace
+from spikerig.sim.engine import onednn
 from spikerig.sim.engine.program import Program, Simulation
 from spikerig.sim.engine.synapses import Synapses
 from spikerig.sim.signals import Signals, extent, signal_dtype
 
-_CHUNK = (
-    2**20
-)  # neuron-steps of the widest layer in one piece of work: enough to hide Python, and still cached
+_CHUNK = 2**20  # neuron-steps of the widest layer in one piece of work: enough to hide Python, and still cached
 _WORTH_A_THREAD = 2**15  # neuron-steps below which handing rows to another thread costs more than it saves
-_programs: dict[int, Program] = {}
+_WORTH_IMPORTING_TORCH = 5e11  # synapse-steps, which take the event-driven kernel a few seconds
+_programs: dict[tuple[int, bool], Program] = {}
 
 
 class Engine(Backend):
@@ -33,7 +34,8 @@ class Engine(Backend):
     name = "engine"
 
     def run(self, net: Network, signals: Signals, record: Sequence[str], voltages: bool) -> Trace:
-        program, (n_samples, n_steps) = _compiled(net), extent(signals)
+        n_samples, n_steps = extent(signals)
+        program = _compiled(net, _pays_to_use_onednn(net, n_samples * n_steps))
         trace = empty_trace(net, n_samples, n_steps, record, voltages)
         span = min(max(_CHUNK // program.widest, 16), n_steps)
         n_chunks = -(-n_samples // max(_CHUNK // (program.widest * span), 1))
@@ -45,9 +47,7 @@ class Engine(Backend):
             simulation = Simulation(program, span < n_steps, _spread_rows if n_chunks == 1 else None)
             for t in range(0, n_steps, span):
                 window = (samples, slice(t, t + span))
-                inputs, *outputs = (
-                    {name: x[window] for name, x in part.items()} for part in (signals, *trace)
-                )
+                inputs, *outputs = ({name: x[window] for name, x in part.items()} for part in (signals, *trace))
                 simulation.advance(inputs, Trace(*outputs))
 
         chunks = map(run_chunk, [0]) if n_chunks == 1 else _pool(os.getpid()).map(run_chunk, range(n_chunks))
@@ -65,10 +65,11 @@ class _EngineLink(Link):
         self._reset()
 
     def _reset(self) -> None:
-        silence = np.zeros(
-            (self.latency, *self.net[self.net.output].shape), signal_dtype(self.net, self.net.output)
+        silence = np.zeros((self.latency, *self.net[self.net.output].shape), signal_dtype(self.net, self.net.output))
+        self._simulation, self._answers = (
+            Simulation(_compiled(self.net, use_onednn=False), carries=True),
+            deque(silence),
         )
-        self._simulation, self._answers = Simulation(_compiled(self.net), carries=True), deque(silence)
 
     def _step(self, signals: Signals) -> Array:
         trace = empty_trace(self.net, 1, 1, [self.net.output], voltages=False)
@@ -78,12 +79,19 @@ class _EngineLink(Link):
         return answer
 
 
-def _compiled(net: Network) -> Program:
+def _pays_to_use_onednn(net: Network, n_steps: int) -> bool:
+    """Both ways are exact, so the choice changes only the speed."""
+    if not (net.integer and onednn.is_available()):
+        return False
+    return "torch" in sys.modules or n_steps * net.total_synapses > _WORTH_IMPORTING_TORCH
+
+
+def _compiled(net: Network, use_onednn: bool) -> Program:
     """Compile a network once for as long as it lives. Its identity is the key, since hashing it takes time."""
-    if id(net) not in _programs:
-        _programs[id(net)] = Program(net)
-        weakref.finalize(net, _programs.pop, id(net), None)
-    return _programs[id(net)]
+    if (key := (id(net), use_onednn)) not in _programs:
+        _programs[key] = Program(net, use_onednn)
+        weakref.finalize(net, _programs.pop, key, None)
+    return _programs[key]
 
 
 @cache

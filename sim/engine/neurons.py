@@ -1,6 +1,7 @@
 """The neurons' equations, and the two loops that apply them: fused over time, and around a cycle.
 
-Both kinds of network compute in float64, where every product of 24-bit state and a 12-bit decay is exact.
+Integer networks compute in floating point too. In float64, every product of 24-bit state and a 12-bit decay is
+exact. Where the decays are powers of two, as in a SEW net, so is every result in float32, which is twice as fast.
 """
 
 from __future__ import annotations
@@ -17,8 +18,9 @@ from spikerig.sim.engine import layout
 
 # The rows of a table of parameters, and of the state.
 VOLTAGE_BIAS, VOLTAGE_DECAY, THRESHOLD, RESET, CURRENT_BIAS, CURRENT_DECAY = range(6)
+_DECAYS = VOLTAGE_DECAY, CURRENT_DECAY
 VOLTAGE, CURRENT, HOLD = range(3)
-_BLOCK = 256  # neurons whose state stays in the first-level cache from one step to the next
+_BLOCK = 512  # neurons whose state stays in the first-level cache from one step to the next
 
 
 class Rule(NamedTuple):
@@ -37,55 +39,65 @@ def rule(population: LIF | Graded, integer: bool) -> Rule:
     if isinstance(population, Graded):
         return Rule(int(integer), 1, int(population.rectify), 0, 0, 0)
     has_current = population.current_decay.any() or population.current_bias.any()
-    return Rule(
-        int(integer), 0, 0, int(has_current), int(population.reset == "subtract"), population.refractory
-    )
+    return Rule(int(integer), 0, 0, int(has_current), int(population.reset == "subtract"), population.refractory)
 
 
-def table(population: LIF | Graded, whole: bool = False) -> Array:
+def table(population: LIF | Graded, integer: bool, whole: bool = False) -> Array:
     """Return the parameters, a column to a neuron. Unless `whole`, it stops once the columns repeat."""
     if isinstance(population, Graded):
         rows = [population.bias, *[np.zeros(())] * 5]
     else:
         p = population
         threshold = np.nextafter(p.threshold, -np.inf) if p.inclusive else p.threshold
-        reset = p.threshold if p.reset == "subtract" else p.reset_voltage
+        reset = -p.threshold if p.reset == "subtract" else p.reset_voltage
         rows = [p.voltage_bias, p.voltage_decay, threshold, reset, p.current_bias, p.current_decay]
     shape = population.shape
     if not whole and len(shape) == 3 and all(row.size == len(np.atleast_1d(row)) for row in rows):
         shape = (shape[0], 1, -(-_BLOCK // shape[0]))
-    return np.stack([layout.to_engine(np.broadcast_to(row, shape), shape) for row in rows])
+    is_narrow = integer and not whole and all(np.isin(np.frexp(rows[i])[0], (0, 0.5)).all() for i in _DECAYS)
+    columns = [layout.to_engine(np.broadcast_to(row, shape), shape) for row in rows]
+    return np.stack(columns, dtype=np.float32 if is_narrow else np.float64)
 
 
 @njit(inline="always")
-def _update(
-    rule: Rule, table: Array, column: int, state: Array, drive: Array, out: Array, at: int, n: int
-) -> None:
+def _update(rule: Rule, table: Array, column: int, state: Array, drive: Array, out: Array, at: int, n: int) -> None:
     """Advance n neurons by one step. Their table and state begin at `column`; their drive and output at `at`."""
-    column, at, n = np.uint64(column), np.uint64(at), np.uint64(n)  # unsigned indices let the loops vectorise
+    # Unsigned indices cannot wrap around, which lets the loops vectorise.
+    column, at, n = np.uint64(column), np.uint64(at), np.uint64(n)  # type: ignore[assignment]
     if rule.graded:
         floor = 0.0 if rule.rectify else -np.inf
         for i in range(n):
             out[at + i] = max(drive[at + i] + table[VOLTAGE_BIAS, column + i], floor)
         return
-    for i in range(n):
-        j, u = column + i, np.float64(drive[at + i])
-        if rule.has_current:
-            kept = state[CURRENT, j] * table[CURRENT_DECAY, j]
-            u += (np.trunc(kept) if rule.integer else kept) + table[CURRENT_BIAS, j]
-            state[CURRENT, j] = u
-        kept = state[VOLTAGE, j] * table[VOLTAGE_DECAY, j]
-        v = (np.trunc(kept) if rule.integer else kept) + u + table[VOLTAGE_BIAS, j]
-        if rule.integer:
-            v = min(max(v, -STATE_MAX), STATE_MAX)
-        fires = v > table[THRESHOLD, j]
-        if rule.refractory:
-            held = state[HOLD, j] > 0
-            v, fires = state[VOLTAGE, j] if held else v, fires and not held
-            state[HOLD, j] = rule.refractory if fires else state[HOLD, j] - 1
-        after = v * rule.subtracts + table[RESET, j] * (1 - 2 * rule.subtracts)
-        state[VOLTAGE, j] = after if fires else v
-        out[at + i] = fires
+    if rule.has_current or rule.refractory:
+        for i in range(n):
+            j, u = column + i, table.dtype.type(drive[at + i])
+            u += _decayed(state[CURRENT, j], table[CURRENT_DECAY, j], rule.integer) + table[CURRENT_BIAS, j]
+            held, before = state[HOLD, j] > 0, state[VOLTAGE, j]
+            v, fires = _integrate(rule, table, j, before, u)
+            state[VOLTAGE, j], state[CURRENT, j], out[at + i] = before if held else v, u, fires > held
+            state[HOLD, j] = rule.refractory if fires > held else state[HOLD, j] - 1
+    else:
+        for i in range(n):
+            j, u = column + i, table.dtype.type(drive[at + i])
+            state[VOLTAGE, j], out[at + i] = _integrate(rule, table, j, state[VOLTAGE, j], u)
+
+
+@njit
+def _integrate(rule: Rule, table: Array, j: int, v: float, u: float) -> tuple[float, bool]:
+    """Return a neuron's voltage after any reset, and whether it fires."""
+    real = table.dtype.type
+    limit, subtracts = real(STATE_MAX if rule.integer else np.inf), real(rule.subtracts)
+    v = _decayed(v, table[VOLTAGE_DECAY, j], rule.integer) + u + table[VOLTAGE_BIAS, j]
+    v = min(max(v, -limit), limit)
+    fires, after = v > table[THRESHOLD, j], v * subtracts + table[RESET, j]
+    return after if fires else v, fires
+
+
+@njit
+def _decayed(x: float, decay: float, integer: int) -> float:
+    kept = x * decay
+    return np.trunc(kept) if (kept != 0) & (integer != 0) else kept  # a test that varies keeps the loop branch-free
 
 
 @njit(nogil=True, cache=True)
@@ -97,13 +109,15 @@ def feed_forward(rule: Rule, table: Array, carried: Array, drive: Array, out: Ar
     n_samples, n_steps, size = out.shape
     period = table.shape[1]
     block = period if period < size else _BLOCK
-    state = np.empty((3, period))
+    state = np.empty((3, period), table.dtype)
     for sample in range(n_samples):
         for at in range(0, size, block):
             n, column = min(block, size - at), at % period
             for row in range(3):
+                state[row, column : column + n] = 0
+            for row in range(3 if carried.size else 0):
                 for i in range(n):
-                    state[row, np.uint64(column + i)] = carried[sample, row, at + i] if carried.size else 0
+                    state[row, column + i] = carried[sample, row, at + i]
             for t in range(n_steps):
                 _update(
                     rule,
@@ -134,9 +148,7 @@ class Cycle(NamedTuple):
 
 
 @njit(nogil=True, cache=True)
-def recur(
-    cycle: Cycle, now: int, carried: Array, pending: Array, drive: Array, out: Array, voltages: Array
-) -> None:
+def recur(cycle: Cycle, now: int, carried: Array, pending: Array, drive: Array, out: Array, voltages: Array) -> None:
     """Run a cycle step by step. `pending` is each sample's ring of drive that is still on its way."""
     n_samples, n_steps, size = out.shape
     rules, bounds, table, starts, targets, weights = cycle

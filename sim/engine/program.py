@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from spikerig.models.arrays import Array
 from spikerig.models.network import Network
+from spikerig.models.populations import Graded
+from spikerig.models.projections import Conv, OneToOne
 from spikerig.sim.backend import Trace
-from spikerig.sim.engine import layout, neurons
+from spikerig.sim.engine import layout, neurons, onednn
 from spikerig.sim.engine.synapses import Synapses, compile_projection
 from spikerig.sim.signals import Signals, extent, signal_dtype
 
@@ -28,28 +30,27 @@ class Feed(NamedTuple):
 
     source: str
     delay: int
-    synapses: Synapses
+    synapses: Synapses | onednn.Convolution
 
 
 class Component(NamedTuple):
-    """One population and its (rule, table), or several that form a cycle."""
+    """One population and its (rule, table), several that form a cycle, or a plain sum, which needs no kernel."""
 
     names: Sequence[str]
-    kernel: tuple[neurons.Rule, Array] | neurons.Cycle
+    kernel: tuple[neurons.Rule, Array] | neurons.Cycle | None
 
 
 class Program:
     """Everything about a network that does not change from run to run."""
 
-    def __init__(self, net: Network) -> None:
+    def __init__(self, net: Network, use_onednn: bool) -> None:
+        self.use_onednn = use_onednn
         self.shapes = {name: population.shape for name, population in net.populations.items()}
         self.dtypes = {name: _compact_dtype(net, name) for name in net.populations}
-        self.drive_dtype = np.int32 if net.integer else np.float64
+        self.drive_dtypes: dict[str, DTypeLike] = dict.fromkeys(net.neurons, np.int32 if net.integer else np.float64)
         self.components: list[Component] = []
         self.feeds: dict[str, list[Feed]] = {}
-        self.history: dict[str, int] = defaultdict(
-            int
-        )  # the steps of its past that each population must keep
+        self.history: dict[str, int] = defaultdict(int)  # the steps of its past that each population must keep
         self.last_use: dict[str, int] = {}
         for names in net.components:
             if names[0] not in net.inputs:
@@ -59,15 +60,22 @@ class Program:
     def _add(self, net: Network, names: Sequence[str]) -> None:
         for name in names:
             outside = [p for p in net.incoming[name] if p.source not in names]
-            self.feeds[name] = [Feed(p.source, p.delay, compile_projection(net, p)) for p in outside]
+            match net.incoming[name]:
+                case [Conv() as conv] if self.use_onednn and outside and onednn.suits(net, conv):
+                    self.feeds[name] = [Feed(conv.source, conv.delay, onednn.Convolution(net, conv))]
+                case _:
+                    self.feeds[name] = [Feed(p.source, p.delay, compile_projection(net, p)) for p in outside]
             for p in outside:
                 self.history[p.source] = max(self.history[p.source], p.delay)
                 self.last_use[p.source] = len(self.components)
         if net.is_recurrent(names):
             self.components.append(Component(names, _compile_cycle(net, names)))
+        elif _is_join(net, names[0]):
+            self.drive_dtypes[names[0]] = self.dtypes[names[0]]
+            self.components.append(Component(names, None))
         else:
             population = net.neurons[names[0]]
-            kernel = neurons.rule(population, net.integer), neurons.table(population)
+            kernel = neurons.rule(population, net.integer), neurons.table(population, net.integer)
             self.components.append(Component(names, kernel))
 
 
@@ -101,9 +109,7 @@ class Simulation:
     def _run(self, component: Component, with_voltages: Collection[str]) -> Signals:
         names, kernel = component
         drives = [self._drive(name) for name in names]
-        bounds = (
-            np.cumsum([0, *(drive.shape[2] for drive in drives)]) if names[1:] else (0, drives[0].shape[2])
-        )
+        bounds = np.cumsum([0, *(drive.shape[2] for drive in drives)]) if names[1:] else (0, drives[0].shape[2])
         shape = (self.n_samples, self.n_steps, bounds[-1])
         voltages = np.empty(shape) if any(name in with_voltages for name in names) else _NOTHING
         if isinstance(kernel, neurons.Cycle):
@@ -113,11 +119,11 @@ class Simulation:
             pending = self._kept(names[0], "pending", (depth * shape[2],))
             out = np.empty(shape, np.result_type(*(self.program.dtypes[name] for name in names)))
             neurons.recur(kernel, self.now, state, pending, np.ascontiguousarray(drive), out, voltages)
+        elif kernel is None:
+            out = drives[0]
         else:
             rule, table = kernel
-            state = (
-                self._kept(names[0], "state", (3, shape[2])) if self.carries and not rule.graded else _NOTHING
-            )
+            state = self._kept(names[0], "state", (3, shape[2])) if self.carries and not rule.graded else _NOTHING
             out = np.empty(drives[0].shape if rule.graded else shape, self.program.dtypes[names[0]])
             neurons.feed_forward(rule, table, state, drives[0], out, voltages)
         parts = {name: slice(bounds[i], bounds[i + 1]) for i, name in enumerate(names)}
@@ -130,10 +136,13 @@ class Simulation:
         feeds = self.program.feeds[name]
         arriving = [self._delayed(feed.source, feed.delay) for feed in feeds]
         n_steps, size = max((x.shape[1] for x in arriving), default=1), math.prod(self.program.shapes[name])
-        drive = np.zeros((self.n_samples, n_steps, size), self.program.drive_dtype)
+        shape = (self.n_samples, n_steps, size)
+        if feeds and isinstance(only := feeds[0].synapses, onednn.Convolution):
+            return only(arriving[0].reshape(self.n_samples * n_steps, -1)).reshape(shape)
+        drive = np.zeros(shape, self.program.drive_dtypes[name])
         for feed, x in zip(feeds, arriving, strict=True):
             x = x if x.shape[1] == n_steps else np.repeat(x, n_steps, axis=1)
-            self.spread(feed.synapses, x.reshape(-1, x.shape[2]), drive.reshape(-1, size))
+            self.spread(cast(Synapses, feed.synapses), x.reshape(-1, x.shape[2]), drive.reshape(-1, size))
         return drive
 
     def _emit(self, name: str, x: Array) -> None:
@@ -162,6 +171,12 @@ def _compact_dtype(net: Network, name: str) -> DTypeLike:
     return np.uint8 if fits_a_byte else signal_dtype(net, name)
 
 
+def _is_join(net: Network, name: str) -> bool:
+    p = net[name]
+    is_plain = isinstance(p, Graded) and not (p.rectify or p.bias.any())
+    return is_plain and all(isinstance(projection, OneToOne) for projection in net.incoming[name])
+
+
 def _compile_cycle(net: Network, names: Sequence[str]) -> neurons.Cycle:
     populations = [net.neurons[name] for name in names]
     bounds = np.cumsum([0, *(population.size for population in populations)])
@@ -174,7 +189,7 @@ def _compile_cycle(net: Network, names: Sequence[str]) -> neurons.Cycle:
     return neurons.Cycle(
         np.array([neurons.rule(population, net.integer) for population in populations]),
         bounds,
-        np.concatenate([neurons.table(population, whole=True) for population in populations], axis=1),
+        np.concatenate([neurons.table(population, net.integer, whole=True) for population in populations], axis=1),
         np.searchsorted(sources[by_source], np.arange(bounds[-1] + 1)),
         targets[by_source],
         np.concatenate([matrix.data for _, matrix in synapses])[by_source],

@@ -13,14 +13,16 @@ from spikerig.models.arrays import Array
 from spikerig.models.network import Network
 from spikerig.models.projections import Conv, Dense, OneToOne, Projection
 from spikerig.sim.engine import layout
-from spikerig.sim.engine.simd import VECTOR_BYTES, row_adder
+from spikerig.sim.engine.simd import SET_BITS, append_nonzero, pack, row_adder
 
 # Adds the effect of (rows, source size) activity to a (rows, target size) drive.
 Synapses: TypeAlias = Callable[[Array, Array], None]
 
 _INT16_MAX = 2**15 - 1
 _EVENTS_AT_ONCE = 2**16  # keeps a group of rows' events in the second-level cache
-_add_1, _add_2, _add_4, _add_8 = (row_adder(n) for n in (1, 2, 4, 8))
+_REPEATS = 1.7  # the mean value up to which an event is repeated rather than multiplied
+_ROW_BYTES = (16, 32, 64, 128)  # the widest takes half of the registers of AVX2
+_add_16, _add_32, _add_64, _add_128 = map(row_adder, _ROW_BYTES)
 
 
 def compile_projection(net: Network, projection: Projection) -> Synapses:
@@ -58,9 +60,7 @@ def _runs(conv: Conv, source: tuple[int, ...]) -> Array:
 class _Gather:
     """A convolution, or a dense layer as a convolution of one pixel: each event adds one row of weights."""
 
-    def __init__(
-        self, net: Network, projection: Projection, weights: Array, runs: Array, channels: int
-    ) -> None:
+    def __init__(self, net: Network, projection: Projection, weights: Array, runs: Array, channels: int) -> None:
         self.runs, self.channels, self.peak = runs, channels, max(float(np.abs(weights).max()), 1)
         self.narrow = (
             net.integer
@@ -70,25 +70,27 @@ class _Gather:
         )
         self.value_type = np.int16 if self.narrow else np.float64
         self.scale = np.int32(2**projection.exponent) if self.narrow else 2.0**projection.exponent
-        lanes = VECTOR_BYTES // np.dtype(self.value_type).itemsize
-        lanes *= next((n for n in (1, 2, 4) if n * lanes >= len(weights)), 8)
-        blocks = np.zeros(
-            (-(-len(weights) // lanes) * lanes, weights.shape[1]), np.int8 if self.narrow else float
-        )
-        blocks[: len(weights)] = weights
-        self.blocks = _aligned(blocks.reshape(-1, lanes, weights.shape[1]).transpose(0, 2, 1))
+        size = 1 if self.narrow else 8
+        self.lanes = next((n for n in _ROW_BYTES if n >= len(weights) * size), _ROW_BYTES[-1]) // size
+        padded = np.pad(weights.astype(self.value_type), [(0, -len(weights) % self.lanes), (0, 0)])
+        blocks = padded.reshape(-1, self.lanes, weights.shape[1]).transpose(0, 2, 1)
+        self.blocks = _aligned(pack(blocks) if self.narrow else blocks)
 
     def __call__(self, x: Array, drive: Array) -> None:
-        burst = x.shape[1]  # the events that can be summed before 16 bits might overflow
-        if self.narrow:
-            burst = int(
-                _INT16_MAX / (self.peak * max(int(x.max()), -int(x.min()) if x.dtype.kind == "i" else 0, 1))
-            )
-        n_rows = min(max(_EVENTS_AT_ONCE // x.shape[1], 1), len(x))
-        starts = np.empty((n_rows, x.shape[1] // self.channels + 1), np.int32)
-        neurons, values = (np.empty(n_rows * x.shape[1] + 1, kind) for kind in (np.int32, self.value_type))
-        total = np.zeros(self.blocks.shape[2], type(self.scale))
-        _gather(x, drive, self.blocks, self.runs, self.scale, burst, starts, neurons, values, total)
+        n_rows, size = min(max(_EVENTS_AT_ONCE // x.shape[1], 1), len(x)), x.shape[1]
+        starts = np.empty((n_rows, size // self.channels + 1), np.int32)
+        largest = max(int(x.max()), -int(x.min()) if x.dtype.kind == "i" else 0, 1) if self.narrow else 1
+        # Adding a row twice costs less than multiplying it, so spikes and the sums of a few need no values.
+        is_few = largest == 1 or (largest <= 32 and x[-1].sum() < _REPEATS * np.count_nonzero(x[-1]))
+        if self.narrow and x.dtype == np.uint8 and is_few:
+            levels, largest, values = largest, 1, None
+        else:
+            levels, values = 1, np.empty(n_rows * size, self.value_type)
+        neurons = np.empty(n_rows * size * levels + 8, np.int32)
+        # This many events can be summed before 16 bits might overflow.
+        burst = int(_INT16_MAX / (self.peak * largest)) if self.narrow else size
+        total = np.zeros(self.lanes, type(self.scale))
+        _gather(x, drive, self.blocks, self.runs, self.scale, burst, levels, starts, neurons, values, total)
 
 
 def _aligned(array: Array) -> Array:
@@ -100,19 +102,30 @@ def _aligned(array: Array) -> Array:
 
 
 @njit(nogil=True, cache=True)
-def _list_events(x: Array, starts: Array, neurons: Array, values: Array) -> None:
-    """List the non-zero entries of `x`. Those of row r and pixel p begin at `starts[r, p]`."""
+def _list_events(x: Array, levels: int, starts: Array, neurons: Array, values: Array | None) -> None:
+    """List the non-zero entries of `x`. Those of row r and pixel p begin at `starts[r, p]`.
+
+    With more `levels` than 1, an entry is listed as many times as its value.
+    """
     n_pixels = starts.shape[1] - 1
-    channels, n = x.shape[1] // n_pixels, np.uint64(0)
+    channels, n = x.shape[1] // n_pixels, 0
     for r in range(len(x)):
         row = x[r]
         for pixel in range(n_pixels):
-            starts[r, pixel] = n
-            for i in range(np.uint64(pixel * channels), np.uint64((pixel + 1) * channels)):
-                value = row[i]
-                neurons[n], values[n] = i, value  # written always and kept if non-zero, which needs no branch
-                n += np.uint64(value != 0)
+            starts[r, pixel], end = n, (pixel + 1) * channels
+            for level in range(levels):
+                before = n
+                for at in range(end - channels, end - 7, 8):
+                    n = append_nonzero(row, at, level, neurons, n, SET_BITS)
+                for at in range(end - channels % 8, end):
+                    neurons[n] = at
+                    n += abs(row[at]) > level
+                if n == before:
+                    break
         starts[r, n_pixels] = n
+        if values is not None:
+            for k in range(np.uint64(starts[r, 0]), np.uint64(n)):
+                values[k] = row[np.uint32(neurons[k])]
 
 
 @njit(nogil=True, cache=True)
@@ -123,16 +136,17 @@ def _gather(
     runs: Array,
     scale: float,
     burst: int,
+    levels: int,
     starts: Array,
     neurons: Array,
-    values: Array,
+    values: Array | None,
     total: Array,
 ) -> None:
-    n_blocks, n_weight_rows, lanes = blocks.shape
-    n_vectors, channels = lanes * values.itemsize // VECTOR_BYTES, drive.shape[1] // len(runs)
+    n_blocks, n_weight_rows, lanes = len(blocks), blocks.shape[1], len(total)
+    row_bytes, channels = blocks.shape[2] * blocks.itemsize, drive.shape[1] // len(runs)
     for first_row in range(0, len(x), len(starts)):
         rows = x[first_row : first_row + len(starts)]
-        _list_events(rows, starts, neurons, values)
+        _list_events(rows, levels, starts, neurons, values)
         for block in range(n_blocks):
             width = min(lanes, channels - block * lanes)
             for r in range(len(rows)):
@@ -143,14 +157,14 @@ def _gather(
                         offset = block * n_weight_rows + runs[pixel, run, 2]
                         while start < end:
                             stop = min(start + burst, end)
-                            if n_vectors == 8:
-                                _add_8(total, blocks, offset, neurons, values, start, stop)
-                            elif n_vectors == 4:
-                                _add_4(total, blocks, offset, neurons, values, start, stop)
-                            elif n_vectors == 2:
-                                _add_2(total, blocks, offset, neurons, values, start, stop)
+                            if row_bytes == 128:
+                                _add_128(total, blocks, offset, neurons, values, start, stop)
+                            elif row_bytes == 64:
+                                _add_64(total, blocks, offset, neurons, values, start, stop)
+                            elif row_bytes == 32:
+                                _add_32(total, blocks, offset, neurons, values, start, stop)
                             else:
-                                _add_1(total, blocks, offset, neurons, values, start, stop)
+                                _add_16(total, blocks, offset, neurons, values, start, stop)
                             start = stop
                     at = np.uint64(pixel * channels + block * lanes)
                     for lane in range(np.uint64(width)):

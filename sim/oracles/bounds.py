@@ -20,9 +20,7 @@ def follow(lif: LIF, integer: bool, free: Array, spikes: Array) -> tuple[Array, 
     """
     decided, voltages, slack = np.empty_like(spikes), np.empty_like(free), np.empty_like(free)
     v = offset = current_error = error = hold = peak = np.zeros_like(free[:, 0])
-    current_loss, voltage_loss = (
-        integer & (decay % 1 != 0) for decay in (lif.current_decay, lif.voltage_decay)
-    )
+    current_loss, voltage_loss = (integer & (decay % 1 != 0) for decay in (lif.current_decay, lif.voltage_decay))
     for t in range(free.shape[1]):
         held, fired = hold > 0, spikes[:, t] != 0
         current_error = lif.current_decay * current_error + current_loss

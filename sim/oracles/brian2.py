@@ -125,22 +125,16 @@ class _Model:
             code += self._integrate()
             events = self._fire(population)
         elif isinstance(population, Graded):
-            code += [
-                "y0 = live * clip(a + p_bias, 0, inf)" if population.rectify else "y0 = live * (a + p_bias)"
-            ]
+            code += ["y0 = live * clip(a + p_bias, 0, inf)" if population.rectify else "y0 = live * (a + p_bias)"]
         else:
             parameters, namespace = {}, {"stimulus": self._stimulus(name)}
             code += ["y0 = stimulus(t, i)"]
-        equations = "\n".join(
-            f"{variable} : 1" for variable in [*variables, *(f"p_{key}" for key in parameters)]
-        )
+        equations = "\n".join(f"{variable} : 1" for variable in [*variables, *(f"p_{key}" for key in parameters)])
         group = self.b2.NeuronGroup(population.size, equations, namespace=namespace, **events, **self.options)
         for key, values in parameters.items():
             setattr(group, f"p_{key}", per_neuron(values, population.shape))
         update = "\n".join([*code, "a = 0"])
-        group.run_regularly(
-            update, when="groups", order=self.turn[name] + 1, codeobj_class=self.b2.NumpyCodeObject
-        )
+        group.run_regularly(update, when="groups", order=self.turn[name] + 1, codeobj_class=self.b2.NumpyCodeObject)
         group.set_event_schedule("spike", when="groups", order=self.turn[name] + 2)
         if isinstance(population, LIF):
             group.resetter["spike"].when, group.resetter["spike"].order = "groups", self.turn[name] + 3
@@ -157,9 +151,7 @@ class _Model:
             "v *= awake",
             "hold = awake * clip(hold - 1, 0, inf)",
             f"u = a + ({decayed('u', 'p_current_decay')} + p_current_bias)",
-            f"charged = clip({charged}, -{STATE_MAX}, {STATE_MAX})"
-            if self.net.integer
-            else f"charged = {charged}",
+            f"charged = clip({charged}, -{STATE_MAX}, {STATE_MAX})" if self.net.integer else f"charged = {charged}",
             "v = int(hold > 0) * v + int(hold == 0) * charged",
             "y0 = 0",
         ]

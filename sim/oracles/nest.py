@@ -59,9 +59,7 @@ class Nest(Backend):
             part, drivers = isolate(net, name)
             signals = {port: reference[source] for port, source in drivers.items()}
             if not _obstacles(part):
-                for kept, computed in zip(
-                    trace, _run_stage(part, signals, [name], voltages=True), strict=True
-                ):
+                for kept, computed in zip(trace, _run_stage(part, signals, [name], voltages=True), strict=True):
                     kept.update(computed)
                 continue
             lif = net.lifs[name]
@@ -125,9 +123,7 @@ def _run_stage(net: Network, signals: Signals, record: Sequence[str], voltages: 
     n_samples, n_steps = extent(signals)
     trace = empty_trace(net, n_samples, n_steps, record, voltages)
     # Only the voltage can be set back to rest, so any other memory takes a new kernel for each sample.
-    remembers = net.is_recurrent(list(net.neurons)) or any(
-        p.refractory or _has_current(p) for p in net.lifs.values()
-    )
+    remembers = net.is_recurrent(list(net.neurons)) or any(p.refractory or _has_current(p) for p in net.lifs.values())
     for samples in [slice(i, i + 1) for i in range(n_samples)] if remembers else [slice(None)]:
         inputs, *outputs = ({name: x[samples] for name, x in part.items()} for part in (signals, *trace))
         _Kernel(net, inputs).run(Trace(*outputs))
@@ -144,15 +140,11 @@ class _Kernel:
         self.period = _LEAD + max(self.timing.start.values()) + self.n_steps + longest + 1
         self.nest.ResetKernel()
         self.nest.set(resolution=1.0, min_delay=1.0, max_delay=float(longest))
-        self.nodes = {
-            name: self._generators(x.reshape(*x.shape[:2], -1), _LEAD) for name, x in signals.items()
-        }
+        self.nodes = {name: self._generators(x.reshape(*x.shape[:2], -1), _LEAD) for name, x in signals.items()}
         self.nodes |= {name: self._neurons(population) for name, population in net.neurons.items()}
         for p in net.projections:
             matrix = net.matrix(p).tocoo()
-            self._connect(
-                self.nodes[p.source], matrix.col, p.target, matrix.row, matrix.data, self.timing.latency(p)
-            )
+            self._connect(self.nodes[p.source], matrix.col, p.target, matrix.row, matrix.data, self.timing.latency(p))
         for name in net.neurons:
             self._send_bias(name)
 
@@ -161,9 +153,7 @@ class _Kernel:
         spiking = [name for name in trace.activity if name in self.net.lifs]
         levels = {name: x for name, x in trace.activity.items() if name not in spiking} | trace.voltages
         recorders = {name: self.nest.Create("spike_recorder") for name in spiking}
-        meters = {
-            name: self.nest.Create("multimeter", {"record_from": ["V_m"], "interval": 1.0}) for name in levels
-        }
+        meters = {name: self.nest.Create("multimeter", {"record_from": ["V_m"], "interval": 1.0}) for name in levels}
         for name, recorder in recorders.items():
             self.nest.Connect(self.nodes[name], recorder)
         for name, meter in meters.items():
@@ -189,8 +179,7 @@ class _Kernel:
         times = (first + self.period * np.arange(self.n_samples)[:, None] + np.arange(self.n_steps)).ravel()
         columns = values.reshape(len(times), -1).T.astype(float)
         settings = [
-            {"spike_times": times[x != 0].astype(float), "spike_weights": x[x != 0]} if x.any() else {}
-            for x in columns
+            {"spike_times": times[x != 0].astype(float), "spike_weights": x[x != 0]} if x.any() else {} for x in columns
         ]
         generators = self.nest.Create("spike_generator", len(columns))
         generators.set(settings)
@@ -211,9 +200,7 @@ class _Kernel:
             arrays |= dict.fromkeys(("tau_syn_ex", "tau_syn_in"), _tau(p.current_decay, True))
         elif self.net.integer:
             common["V_min"] = -float(STATE_MAX)
-        values = {
-            key: x.item() if x.size == 1 else per_neuron(x, p.shape).tolist() for key, x in arrays.items()
-        }
+        values = {key: x.item() if x.size == 1 else per_neuron(x, p.shape).tolist() for key, x in arrays.items()}
         model = "iaf_psc_exp" if _has_current(p) else "iaf_psc_delta"
         return self.nest.Create(model, p.size, {"t_ref": float(p.refractory), **common, **values})
 
@@ -228,16 +215,12 @@ class _Kernel:
                 p.current_bias + p.voltage_bias * (1 - p.current_decay),
             )
         is_first = np.broadcast_to(np.arange(self.n_steps) == 0, (self.n_samples, self.n_steps))
-        clocks = self._generators(
-            np.stack([is_first, ~is_first], axis=2), _LEAD + self.timing.start[name] - 2
-        )
+        clocks = self._generators(np.stack([is_first, ~is_first], axis=2), _LEAD + self.timing.start[name] - 2)
         weights = np.stack([per_neuron(first, p.shape), per_neuron(later, p.shape)])
         clock, neuron = np.nonzero(weights)
         self._connect(clocks, clock, name, neuron, weights[clock, neuron], latency=2)
 
-    def _connect(
-        self, sources: Any, pre: Array, target: str, post: Array, weights: Array, latency: int
-    ) -> None:
+    def _connect(self, sources: Any, pre: Array, target: str, post: Array, weights: Array, latency: int) -> None:
         if not len(weights):
             return
         p = self.net.neurons[target]

@@ -22,18 +22,10 @@ class Onnx(Backend):
     name = "onnx"
 
     def missing(self) -> str | None:
-        return (
-            None
-            if find_spec("onnx") and find_spec("onnxruntime")
-            else "Install it: pip install onnx onnxruntime"
-        )
+        return None if find_spec("onnx") and find_spec("onnxruntime") else "Install it: pip install onnx onnxruntime"
 
     def obstacles(self, net: Network) -> list[str]:
-        return (
-            []
-            if net.integer
-            else ["it sums in float32, which is exact only for integers: quantise the network"]
-        )
+        return [] if net.integer else ["it sums in float32, which is exact only for integers: quantise the network"]
 
     def run(self, net: Network, signals: Signals, record: Sequence[str], voltages: bool) -> Trace:
         import onnxruntime

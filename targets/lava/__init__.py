@@ -70,9 +70,7 @@ class Lava(Backend):
 
     def connect(self, net: Network) -> Link:
         self.refuse(plan.obstacles(net) + _too_many_processes(net))  # a closed loop cannot run in stages
-        return _LavaLink(
-            net, Session(self.python(), plan.lower(net, [net.output], None, _to_unroll(net, 1000)))
-        )
+        return _LavaLink(net, Session(self.python(), plan.lower(net, [net.output], None, _to_unroll(net, 1000))))
 
     def _run_stage(self, net: Network, signals: Signals, record: Sequence[str], voltages: bool) -> Trace:
         n_samples, n_steps = extent(signals)
@@ -110,11 +108,7 @@ def _stream(session: Session, signals: Signals, samples: range, trace: Trace) ->
     starts, length = {port["name"]: port["start"] for port in session.plan.outputs}, len(samples) * n_steps
 
     def inputs(name: str, t: int) -> Array:
-        return (
-            signals[name][samples[t // n_steps], t % n_steps]
-            if t < length
-            else np.zeros(signals[name].shape[2:])
-        )
+        return signals[name][samples[t // n_steps], t % n_steps] if t < length else np.zeros(signals[name].shape[2:])
 
     duration = length + max(starts.values())
     steps = session.advance(duration, inputs, voltages=bool(trace.voltages))
@@ -147,8 +141,4 @@ def _to_unroll(net: Network, n_steps: int) -> list[Projection]:
         as_conv = n_steps * (n_pairs * 10_000 + n_synapses * 3 * conv.stride[0] * conv.stride[1])
         return float(as_conv - n_synapses * (100 + n_steps))
 
-    return [
-        p
-        for p in net.projections
-        if isinstance(p, Conv) and net.n_synapses(p) <= _STAGE_SYNAPSES and gain(p) > 0
-    ]
+    return [p for p in net.projections if isinstance(p, Conv) and net.n_synapses(p) <= _STAGE_SYNAPSES and gain(p) > 0]

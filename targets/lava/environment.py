@@ -62,9 +62,7 @@ def _create(folder: Path) -> None:
 
 def _uv(arguments: list[str], fix: str) -> None:
     # In the cache, no project's own uv settings apply; and its constraints are for its environment, not this.
-    environment = {
-        key: value for key, value in os.environ.items() if key not in ("UV_CONSTRAINT", "UV_OVERRIDE")
-    }
+    environment = {key: value for key, value in os.environ.items() if key not in ("UV_CONSTRAINT", "UV_OVERRIDE")}
     done = subprocess.run(
         [find_uv_bin(), "--quiet", *arguments],
         capture_output=True,

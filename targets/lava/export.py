@@ -52,9 +52,7 @@ def write_folder(net: Network, folder: Path) -> None:
     """Write the plan, the worker's own builder and a README with an example."""
     if obstacles := plan.obstacles(net, on_chip=True):
         raise UnsupportedError(f"This network cannot be exported to Lava: {obstacles[0]}.")
-    if folder.exists() and not (
-        folder.is_dir() and ((folder / "plan.json").exists() or not any(folder.iterdir()))
-    ):
+    if folder.exists() and not (folder.is_dir() and ((folder / "plan.json").exists() or not any(folder.iterdir()))):
         raise InputError(f"{folder} exists, and is not a Lava export: name a new folder.")
     period = net.steps if plan.can_stream(net) else None
     folder.mkdir(parents=True, exist_ok=True)

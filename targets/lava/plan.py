@@ -75,9 +75,7 @@ def can_stream(net: Network) -> bool:
 
 def obstacles(net: Network, on_chip: bool = False) -> list[str]:
     """List what stock Lava cannot express. `on_chip` adds what only its simulator can."""
-    reasons = [
-        f"'{name}' {reason}" for name in net.neurons for reason in _neuron_obstacles(net, name, on_chip)
-    ]
+    reasons = [f"'{name}' {reason}" for name in net.neurons for reason in _neuron_obstacles(net, name, on_chip)]
     if net.integer:
         reasons += [
             f"the weights of {p} are not 8-bit mantissas in Lava's units: quantise the network"
@@ -95,9 +93,7 @@ def obstacles(net: Network, on_chip: bool = False) -> list[str]:
     ]
 
 
-def lower(
-    net: Network, record: Sequence[str], period: int | None, unrolled: Collection[Projection] = ()
-) -> Plan:
+def lower(net: Network, record: Sequence[str], period: int | None, unrolled: Collection[Projection] = ()) -> Plan:
     """Plan a network that has no obstacles. The convolutions in `unrolled` become sparse matrices."""
     timing, plan = retime(net), Plan(net.integer, period)
     for name, population in net.neurons.items():
@@ -139,11 +135,7 @@ def lower(
 def _neuron_obstacles(net: Network, name: str, on_chip: bool) -> list[str]:
     p = net.neurons[name]
     if isinstance(p, Graded):
-        return (
-            []
-            if net.integer
-            else ["is graded, and Lava has no floating-point model of that: quantise the network"]
-        )
+        return [] if net.integer else ["is graded, and Lava has no floating-point model of that: quantise the network"]
     faults = {
         "resets by subtraction, and stock Lava resets only to zero": p.reset == "subtract",
         "resets to a voltage other than zero": p.reset_voltage.any(),

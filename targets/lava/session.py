@@ -61,12 +61,9 @@ class Session:
         self._send(protocol.HEADER.pack(protocol.RUN_WITH_VOLTAGES if voltages else protocol.RUN, n_steps))
         probed = [port for port in self.plan.outputs if voltages and port["has_voltage"]]
         for step in range(n_steps):
-            self._send(
-                b"".join(inputs(p["name"], step).T.astype(np.float64).tobytes() for p in self.plan.inputs)
-            )
+            self._send(b"".join(inputs(p["name"], step).T.astype(np.float64).tobytes() for p in self.plan.inputs))
             activity, levels = (
-                {port["name"]: self._receive(port["shape"]) for port in ports}
-                for ports in (self.plan.outputs, probed)
+                {port["name"]: self._receive(port["shape"]) for port in ports} for ports in (self.plan.outputs, probed)
             )
             yield activity, levels
 
@@ -121,10 +118,7 @@ def _group(leader: int) -> list[psutil.Process]:
     members = []
     for pid in psutil.pids():
         with contextlib.suppress(OSError, psutil.Error):
-            if (
-                os.getpgid(pid) == leader
-                and (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE
-            ):
+            if os.getpgid(pid) == leader and (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
                 members.append(process)
     return members
 

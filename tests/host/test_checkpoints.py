@@ -67,9 +67,7 @@ def test_each_key_layout_gives_the_models_own_output(make, layout, join, kind, c
     assert answer.code == 0, answer.stderr
     expected = run_module(module, NORMALISED, 2)
     assert expected.std(axis=0).max() > 1e-3
-    np.testing.assert_allclose(
-        spikerig.run(spikerig.load(tmp_path / "n.snn"), PIXELS).output, expected, atol=1e-5
-    )
+    np.testing.assert_allclose(spikerig.run(spikerig.load(tmp_path / "n.snn"), PIXELS).output, expected, atol=1e-5)
 
 
 def test_nothing_is_guessed_and_keys_that_do_not_match_are_listed(cli, tmp_path):

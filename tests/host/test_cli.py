@@ -30,9 +30,7 @@ def test_one_changed_weight_is_exit_code_1_with_the_first_neuron_that_differs(ru
     (conv,) = net.incoming["layer1.0.sn1"]
     weight = conv.weight.copy()
     weight[2, 1, 0, 2] += 20 if weight[2, 1, 0, 2] < 0 else -20
-    changed = replace(
-        net, projections=[replace(p, weight=weight) if p is conv else p for p in net.projections]
-    )
+    changed = replace(net, projections=[replace(p, weight=weight) if p is conv else p for p in net.projections])
     changed.save("changed.snn")
     assert (
         cli(
@@ -53,18 +51,12 @@ def test_one_changed_weight_is_exit_code_1_with_the_first_neuron_that_differs(ru
     )
     assert cli("conform", "changed.snn", "--against", "y.npz", "--data", "digits").code == 0
 
-    answer = cli(
-        "conform", run_folder / "model.snn", "--against", "y.npz", "--data", "digits", "--report", "r.html"
-    )
-    ours, theirs = (
-        spikerig.run(n, x, record="all")["layer1.0.sn1"].reshape(20, 4, -1) for n in (net, changed)
-    )
+    answer = cli("conform", run_folder / "model.snn", "--against", "y.npz", "--data", "digits", "--report", "r.html")
+    ours, theirs = (spikerig.run(n, x, record="all")["layer1.0.sn1"].reshape(20, 4, -1) for n in (net, changed))
     first = answer.data["results"][0]["first_mismatch"]
     assert (answer.code, answer.data["conforms"], first["population"]) == (1, False, "layer1.0.sn1")
     assert [first["sample"], first["step"], first["neuron"]] == np.argwhere(ours != theirs)[0].tolist()
-    text = (
-        CliRunner().invoke(app, ["conform", str(run_folder), "--against", "y.npz", "--data", "digits"]).stdout
-    )
+    text = CliRunner().invoke(app, ["conform", str(run_folder), "--against", "y.npz", "--data", "digits"]).stdout
     for shown in (text, (files / "r.html").read_text()):
         assert f"sample {first['sample']}, step {first['step']}, neuron {first['neuron']}" in shown
 
@@ -123,9 +115,7 @@ def test_inspect_reports_fit_and_work(run_folder, cli):
     assert data["cores"] >= len(data["layers"]) - 1
     assert data["synaptic_operations"] > data["spikes"] > 0
     assert not cli("inspect", run_folder, "--chip", "loihi1").data["fits"]
-    assert (
-        "Estimated energy" in CliRunner().invoke(app, ["inspect", str(run_folder), "--data", "digits"]).stdout
-    )
+    assert "Estimated energy" in CliRunner().invoke(app, ["inspect", str(run_folder), "--data", "digits"]).stdout
 
 
 def test_reports_for_ci_and_papers_keep_a_files_name_as_text(run_folder, cli, files):
@@ -188,10 +178,10 @@ def test_json_is_alone_on_stdout_whatever_the_simulators_print(files, needs):
 
 
 def test_running_a_file_imports_no_framework(files):
-    script = "import spikerig, sys, numpy; spikerig.run(spikerig.load('net.snn'), numpy.load('x.npy')); print(*sys.modules)"
-    loaded = subprocess.run(
-        [sys.executable, "-c", script], capture_output=True, text=True, check=True
-    ).stdout.split()
+    script = (
+        "import spikerig, sys, numpy; spikerig.run(spikerig.load('net.snn'), numpy.load('x.npy')); print(*sys.modules)"
+    )
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "brian2", "nest", "onnx", "matplotlib"} & set(loaded)
 
 

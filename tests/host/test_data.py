@@ -62,11 +62,7 @@ def test_small_whole_values_are_not_taken_for_dim_pixels(tmp_path):
 
 def test_idx_files_may_be_zipped_or_not(tmp_path):
     def idx(array):
-        return (
-            bytes([0, 0, 8, array.ndim])
-            + np.array(array.shape, ">u4").tobytes()
-            + array.astype(np.uint8).tobytes()
-        )
+        return bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes() + array.astype(np.uint8).tobytes()
 
     (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(gzip.compress(idx(X[:20, 0])))
     (tmp_path / "train-labels-idx1-ubyte.gz").write_bytes(gzip.compress(idx(Y[:20])))

@@ -53,9 +53,7 @@ def test_a_finished_run_is_replaced_only_when_told_to(run_folder, cli, tmp_path)
 def test_the_test_split_is_scored_only_after_all_choices_are_made(run_folder, cli, tmp_path, monkeypatch):
     sizes, score = [], training.score
     for module in (training, evolution):
-        monkeypatch.setattr(
-            module, "score", lambda net, split: sizes.append(len(split.y)) or score(net, split)
-        )
+        monkeypatch.setattr(module, "score", lambda net, split: sizes.append(len(split.y)) or score(net, split))
     cli(
         "train",
         "--data",
@@ -100,10 +98,7 @@ def test_spikingjellys_frame_folders_train(cli, tmp_path):
                 frames[3 * label] += rng.poisson(1.5, (2, 6, 8))
                 np.savez(folder / f"{i}.npz", frames=frames)
     options = ("--model", "sew-tiny", "--width", 8, "--neuron", "lif", "--epochs", 12, "--batch-size", 16)
-    assert (
-        cli("train", "--data", tmp_path / "data", *options, "--out", tmp_path / "run").data["test_accuracy"]
-        >= 0.9
-    )
+    assert cli("train", "--data", tmp_path / "data", *options, "--out", tmp_path / "run").data["test_accuracy"] >= 0.9
     assert cli("conform", tmp_path / "run", "--against", "torch,onnx", "--data", tmp_path / "data").code == 0
     np.savez(folder.parent.parent / "train" / "0" / "new.npz", frames=frames)
     assert "validation split is lost" in cli("evolve", tmp_path / "run", "--out", tmp_path / "evolved").stderr

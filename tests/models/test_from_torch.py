@@ -66,9 +66,7 @@ def test_the_module_is_left_as_it_was():
     assert torch.equal(module[2].v, before)
 
 
-@pytest.mark.parametrize(
-    ("name", "join"), [("sew_resnet18", "ADD"), ("sew_resnet18", "AND"), ("sew_resnet50", "IAND")]
-)
+@pytest.mark.parametrize(("name", "join"), [("sew_resnet18", "ADD"), ("sew_resnet18", "AND"), ("sew_resnet50", "IAND")])
 def test_spikingjellys_own_sew_resnets_import(name, join):
     module = getattr(sew_resnet, name)(cnf=join, spiking_neuron=neuron.IFNode, num_classes=5)
     functional.set_step_mode(module, "m")
@@ -181,9 +179,7 @@ def test_what_cannot_be_lowered_is_refused_by_name(part, cause):
 def test_a_neuron_shared_by_two_layers_is_refused():
     node = neuron.IFNode()
     with pytest.raises(UnsupportedError, match="state is shared"):
-        spikerig.from_torch(
-            nn.Sequential(nn.Linear(3, 3), node, nn.Linear(3, 3), node), torch.rand(2, 3), steps=T
-        )
+        spikerig.from_torch(nn.Sequential(nn.Linear(3, 3), node, nn.Linear(3, 3), node), torch.rand(2, 3), steps=T)
 
 
 def test_the_check_on_the_example_catches_a_patched_neuron():

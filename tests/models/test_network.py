@@ -14,9 +14,7 @@ from spikerig.models import snn
 
 
 def pair(projection=None, out=None, **options):
-    return Network(
-        {"in": Input(2), "out": out or LIF(2)}, [projection or OneToOne("in", "out")], "out", **options
-    )
+    return Network({"in": Input(2), "out": out or LIF(2)}, [projection or OneToOne("in", "out")], "out", **options)
 
 
 @pytest.mark.parametrize(
@@ -92,9 +90,7 @@ def test_a_file_gives_the_network_back(seed, tmp_path):
 
 def test_equal_networks_give_equal_bytes_however_they_were_written():
     net = chain(threshold=2)
-    populations = {name: net[name] for name in reversed(net.populations)} | {
-        "out": LIF(4, threshold=[2.0] * 4)
-    }
+    populations = {name: net[name] for name in reversed(net.populations)} | {"out": LIF(4, threshold=[2.0] * 4)}
     assert snn.to_bytes(Network(populations, net.projections[::-1], "out")) == snn.to_bytes(net)
     assert chain(threshold=3) != net
 

@@ -15,9 +15,7 @@ def trace(nir_files, name):
 
 
 @pytest.mark.parametrize("target", ["engine", "brian2", "nest", "lava"])
-@pytest.mark.parametrize(
-    ("name", "steps"), [("norse", [460, 510, 710, 760]), ("rockpool", [460, 520, 720, 780])]
-)
+@pytest.mark.parametrize(("name", "steps"), [("norse", [460, 510, 710, 760]), ("rockpool", [460, 520, 720, 780])])
 def test_the_reference_neurons_fire_on_time(nir_files, needs, name, steps, target):
     net = spikerig.load(nir_files / "lif" / f"lif_{name}.nir", dt=1e-4)
     x = trace(nir_files, "lif_norse")[0].reshape(1, -1, 1)
@@ -42,9 +40,7 @@ def test_braille_is_snntorchs_in_float_and_right_on_lava(nir_files):
         np.load(folder / "test_sample0_input.npy")[None],
     )
     recording = spikerig.run(net, x, record="all")
-    np.testing.assert_array_equal(
-        recording["lif1.lif"][0], np.load(folder / "snntorch_activity_noDelay_bias_zero.npy")
-    )
+    np.testing.assert_array_equal(recording["lif1.lif"][0], np.load(folder / "snntorch_activity_noDelay_bias_zero.npy"))
     assert recording.output.sum(axis=(0, 1)).tolist() == [10, 160, 112, 113, 103, 68, 121]
     report = spikerig.conform(spikerig.quantize(net), x, ["lava"], labels=[1], original=net)
     assert report.results[0].verdict == "spike-exact"
@@ -58,9 +54,7 @@ def test_braille_is_snntorchs_in_float_and_right_on_lava(nir_files):
 def test_the_sinabs_cnn_conforms_on_lava(nir_files, tmp_path):
     net = spikerig.load(nir_files / "cnn" / "cnn_sinabs.nir", dt=1)
     assert sum(p.size for p in net.neurons.values()) == 8970
-    report = spikerig.conform(
-        spikerig.quantize(net, "loihi1"), spikes(net, 2, 12, rate=0.2), ["lava", "onnx"]
-    )
+    report = spikerig.conform(spikerig.quantize(net, "loihi1"), spikes(net, 2, 12, rate=0.2), ["lava", "onnx"])
     assert report.conforms, report
     assert not report.notes
     spikerig.export(net, tmp_path / "again.nir", dt=1)
@@ -102,10 +96,7 @@ def test_a_nested_recurrent_edge_is_one_step_late(loaded):
 
 
 def test_a_delay_node_replaces_that_step(loaded):
-    assert (
-        pulse(loaded(graph("in>lif lif>d d>lif lif>out", lif=relay(), d=nir.Delay(np.array([2.0])))))
-        == [1, 0] * 3
-    )
+    assert pulse(loaded(graph("in>lif lif>d d>lif lif>out", lif=relay(), d=nir.Delay(np.array([2.0]))))) == [1, 0] * 3
 
 
 def test_a_delay_holds_a_bias_back_too(loaded):

@@ -12,9 +12,7 @@ def run_file(net, x, path):
     model = onnx.load(path)
     onnx.checker.check_model(model, full_check=True)
     assert [opset.domain for opset in model.opset_import] == [""]
-    return onnxruntime.InferenceSession(path).run(["output"], {next(iter(net.inputs)): x.astype(np.float32)})[
-        0
-    ]
+    return onnxruntime.InferenceSession(path).run(["output"], {next(iter(net.inputs)): x.astype(np.float32)})[0]
 
 
 @pytest.mark.parametrize("steps", [3, 5])

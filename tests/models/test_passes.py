@@ -82,9 +82,7 @@ def test_a_large_bias_lowers_the_scale_and_keeps_its_sign():
     net = spikerig.quantize(chain(voltage_bias=200, threshold=450))
     assert net["hidden"].voltage_bias.item() == pytest.approx(200 * net["hidden"].gain, rel=1e-3)
     assert not plan.obstacles(net)
-    assert (
-        spikerig.run(net, np.zeros((1, 6, 6)), record="hidden")["hidden"][0, :, 0].tolist() == [0, 0, 1] * 2
-    )
+    assert spikerig.run(net, np.zeros((1, 6, 6)), record="hidden")["hidden"][0, :, 0].tolist() == [0, 0, 1] * 2
 
 
 def test_a_layer_that_would_lose_every_weight_is_refused():

@@ -21,9 +21,7 @@ def test_the_fused_neuron_has_spikingjellys_spikes_and_gradients(decay, is_const
     ours, theirs = fire(drive, 5, decay), stock(drive.expand(5, 3, 1500).contiguous())
     functional.reset_net(stock)
     assert torch.equal(ours, theirs)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(spikes, drive, upstream)[0] for spikes in (ours, theirs))
-    )
+    torch.testing.assert_close(*(torch.autograd.grad(spikes, drive, upstream)[0] for spikes in (ours, theirs)))
 
 
 @pytest.mark.parametrize(

@@ -74,9 +74,7 @@ FAULTS = {
     "a refractory period one shorter": neurons("loop", refractory=lambda r: r - 1),
     "one weight off by one": synapses("out", "sum", weight=one_more),
     "odd weights floored to even": synapses("sum", "loop", weight=lambda w: w & ~1),
-    "a bias on the current, not the voltage": neurons(
-        "leaky", voltage_bias=lambda _: 0, current_bias=lambda _: 900
-    ),
+    "a bias on the current, not the voltage": neurons("leaky", voltage_bias=lambda _: 0, current_bias=lambda _: 900),
     "a lost bias": neurons("sum", bias=lambda _: 0),
     "a lost rectifier": neurons("sum", rectify=lambda _: False),
 }
@@ -91,9 +89,7 @@ class Faulty(Backend):
         self.population, self.plant = population, plant
 
     def run(self, net, signals, record, voltages):
-        return Engine().run(
-            self.plant(net) if self.population in net.neurons else net, signals, record, voltages
-        )
+        return Engine().run(self.plant(net) if self.population in net.neurons else net, signals, record, voltages)
 
 
 @pytest.mark.parametrize("as_recording", [False, True])
@@ -101,9 +97,7 @@ class Faulty(Backend):
 def test_a_planted_fault_is_caught_and_located(fault, as_recording):
     net, backend = subject(), Faulty(*FAULTS[fault])
     x = spikes(net, 8, 300)
-    report = spikerig.conform(
-        net, x, spikerig.run(net, x, backend, record="all") if as_recording else backend
-    )
+    report = spikerig.conform(net, x, spikerig.run(net, x, backend, record="all") if as_recording else backend)
     (result,) = report.results
     assert not report.conforms
     assert result.first_mismatch.population == backend.population
@@ -126,9 +120,7 @@ def test_the_first_mismatch_is_the_first_and_comes_with_both_voltages():
 @pytest.mark.parametrize(("threshold", "cause"), [(0.3000001, "tie"), (0.35, "fault")])
 def test_a_rounding_tie_is_told_from_a_fault(threshold, cause):
     def net(threshold):
-        return Network(
-            {"in": Input(1), "out": LIF(1, threshold=threshold)}, [OneToOne("in", "out", 0.1)], "out"
-        )
+        return Network({"in": Input(1), "out": LIF(1, threshold=threshold)}, [OneToOne("in", "out", 0.1)], "out")
 
     x = np.ones((1, 9, 1))  # three times 0.1 is just above 0.3 in float64
     theirs = spikerig.run(net(threshold if cause == "tie" else 0.3), x)
@@ -136,9 +128,7 @@ def test_a_rounding_tie_is_told_from_a_fault(threshold, cause):
     assert (result.verdict, result.diagnosis.cause) == ("mismatch", cause)
 
 
-@pytest.mark.parametrize(
-    "fault", ["a voltage decay off by one", "a delay one longer", "one weight off by one"]
-)
+@pytest.mark.parametrize("fault", ["a voltage decay off by one", "a delay one longer", "one weight off by one"])
 def test_nests_replay_catches_what_rates_would_miss(fault, needs):
     net, nest = subject(), find_backend(needs("nest"))
     x = spikes(net, 2, 200)
@@ -177,11 +167,7 @@ def test_a_network_too_big_for_an_oracle_is_sampled_and_says_so():
     assert f"{right.neurons_compared:,} neurons were checked" in right.notes[0]
     assert wrong.diagnosis.at_fault == ["stem"]
     first = wrong.first_mismatch
-    assert (
-        spikerig.run(net, x, record="stem")["stem"][first.sample, first.step, *first.index]
-        == first.expected
-        == 1
-    )
+    assert spikerig.run(net, x, record="stem")["stem"][first.sample, first.step, *first.index] == first.expected == 1
 
 
 def test_nest_and_torch_share_a_process(needs):
@@ -248,9 +234,7 @@ def test_the_loss_of_quantising_is_traced_to_its_layer():
     into_hidden, into_out = net.projections
     coarse = replace(into_out, weight=np.rint(into_out.weight * 2).clip(-3, 3) / 2)  # exact in 3 bits
     net = replace(net, projections=[into_hidden, coarse])
-    hidden, out = spikerig.conform(
-        spikerig.quantize(net, bits=3), spikes(net, 20), "onnx", original=net
-    ).quantization
+    hidden, out = spikerig.conform(spikerig.quantize(net, bits=3), spikes(net, 20), "onnx", original=net).quantization
     assert hidden.own == hidden.total > 0.05
     assert out.own == 0 < out.total
 

@@ -13,30 +13,55 @@ from spikerig import Conv, Graded, Input, InputError, Network, Recording, Target
 from spikerig.sim import engine
 from spikerig.sim.signals import random_inputs
 
+NEEDS_ONEDNN = pytest.mark.skipif(not engine.onednn.is_available(), reason="oneDNN's int8 is for x86")
+
+
+def use_onednn(monkeypatch, wanted):
+    for name in ("is_available", "has_vnni"):
+        monkeypatch.setattr(engine.onednn, name, lambda: wanted)
+
 
 @pytest.mark.parametrize(
     ("channels", "high", "fill"),
-    [(3, 1, None), (20, 5, None), (70, 255, None), (200, 1, 127), (130, 3, -128)],
+    [
+        (3, 1, None),
+        (20, 5, None),
+        (70, 255, None),
+        (200, 1, 127),
+        (130, 3, -128),
+        (40, 127, 127),
+        (24, 255, 127),
+    ],
 )
-def test_integer_convolutions_are_exact_past_16_bits(channels, high, fill):
+@pytest.mark.parametrize("on_onednn", [False, pytest.param(True, marks=NEEDS_ONEDNN)])
+def test_integer_convolutions_are_exact_past_16_bits(channels, high, fill, on_onednn, monkeypatch):
+    use_onednn(monkeypatch, on_onednn)
     rng = np.random.default_rng(0)
     weight = (
-        rng.integers(-20, 21, (channels, channels, 3, 2))
-        if fill is None
-        else np.full((channels, channels, 3, 3), fill)
+        rng.integers(-20, 21, (channels, channels, 3, 2)) if fill is None else np.full((channels, channels, 3, 3), fill)
     )
     x = rng.integers(0, high + 1, (2, 2, channels, 4, 5))
     x[0, 0] = high
+    x[1, 1] *= rng.random(x.shape[2:]) < 0.1  # few and small values are repeated, not multiplied
+    x[1, 1] = x[1, 1].clip(0, 1)
     conv = Conv("in", "out", weight, padding=(1, 0), stride=(2, 1))
     populations = {
         "in": Input(x.shape[2:], kind="values", high=high),
         "out": Graded(conv.output_shape(x.shape[2:])),
     }
-    expected = torch.conv2d(
-        torch.tensor(x).flatten(0, 1), torch.tensor(weight), padding=(1, 0), stride=(2, 1)
-    )
+    expected = torch.conv2d(torch.tensor(x).flatten(0, 1), torch.tensor(weight), padding=(1, 0), stride=(2, 1))
     output = spikerig.run(Network(populations, [conv], "out", integer=True), x).output
     np.testing.assert_array_equal(output.reshape(expected.shape), expected)
+
+
+@NEEDS_ONEDNN
+def test_onednn_and_the_event_driven_kernel_give_the_same_spikes(monkeypatch):
+    net, x, recordings = sew(model="sew18", width=12).integer_network(), images((2, 7, 10), 40), []
+    for on_onednn in (False, True):
+        use_onednn(monkeypatch, on_onednn)
+        recordings.append(spikerig.run(net, x, record="all"))
+    assert isinstance(engine._compiled(net, True).feeds["layer1.0.sn1"][0].synapses, engine.onednn.Convolution)
+    assert spikerig.conform(net, x, recordings).conforms
 
 
 def test_a_cpu_without_vector_extensions_gives_the_same_spikes(tmp_path):
@@ -49,9 +74,7 @@ def test_a_cpu_without_vector_extensions_gives_the_same_spikes(tmp_path):
         "ONEDNN_MAX_CPU_ISA": "AVX2",
     }
     command = "deploy net.snn --target engine --input x.npy --out y.npz"
-    subprocess.run(
-        [sys.executable, "-m", "spikerig", *command.split()], cwd=tmp_path, env=environment, check=True
-    )
+    subprocess.run([sys.executable, "-m", "spikerig", *command.split()], cwd=tmp_path, env=environment, check=True)
     np.testing.assert_array_equal(np.load(tmp_path / "y.npz")["output"], spikerig.run(net, x).output)
 
 

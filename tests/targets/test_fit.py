@@ -10,9 +10,7 @@ from spikerig.targets.fit import fit
 
 
 def layer(n_in, n_out):
-    projection = (
-        OneToOne("in", "out") if n_in == n_out else Dense("in", "out", np.ones((n_out, n_in), np.int16))
-    )
+    projection = OneToOne("in", "out") if n_in == n_out else Dense("in", "out", np.ones((n_out, n_in), np.int16))
     return Network({"in": Input(n_in), "out": LIF(n_out)}, [projection], "out")
 
 
@@ -39,9 +37,7 @@ def test_a_neuron_with_too_many_inputs_names_the_limit_and_the_layer():
 
 def test_a_wide_fan_out_spreads_its_source_over_more_cores():
     populations = {"in": Input(1024), "source": LIF(1024), "out": LIF(1024)}
-    net = Network(
-        populations, [OneToOne("in", "source"), Dense("source", "out", np.ones((1024, 1024)))], "out"
-    )
+    net = Network(populations, [OneToOne("in", "source"), Dense("source", "out", np.ones((1024, 1024)))], "out")
     source, out = fit(net, CHIPS["loihi1"]).placements
     assert (out.cores, source.cores, source.limit) == (8, 2, "output axons")
 
@@ -59,9 +55,7 @@ def test_work_and_energy_are_counted_from_the_spikes():
     x[0, 0, ..., 0] = x[1, :, ..., 2] = 1  # an edge pixel reaches one neuron, and an inner one two
     cost = measure(net, x)
     assert (cost.synaptic_operations, cost.spikes, cost.neuron_updates) == (3.5, 3.5, 12)
-    assert cost.estimated_energy == pytest.approx(
-        [(3.5 * 23.6 + 12 * each) * 1e-12 for each in (52, 81)], abs=1e-15
-    )
+    assert cost.estimated_energy == pytest.approx([(3.5 * 23.6 + 12 * each) * 1e-12 for each in (52, 81)], abs=1e-15)
 
 
 @pytest.mark.parametrize(("n_active", "overflows"), [(129, []), (130, ["out"])])

@@ -37,9 +37,7 @@ def test_a_deep_net_runs_in_stages_within_1024_descriptors(tmp_path):
 
 
 def test_a_closed_loop_answers_as_the_engines_does():
-    net = spikerig.quantize(
-        chain(delay=2, voltage_decay=0.9, current_decay=0.4, voltage_bias=0.3, current_bias=0.1)
-    )
+    net = spikerig.quantize(chain(delay=2, voltage_decay=0.9, current_decay=0.4, voltage_bias=0.3, current_bias=0.1))
     with spikerig.connect(net, "lava") as remote, spikerig.connect(net) as local:
         assert remote.latency == local.latency
         for sample in spikes(net, 2, 15):
@@ -126,9 +124,7 @@ def test_repeated_runs_leave_nothing():
         assert spikerig.run(chain(), spikes(chain()), "lava").output.any()
 
 
-@pytest.mark.parametrize(
-    ("sent", "cause"), [(signal.SIGKILL, "ended with SIGKILL"), (signal.SIGSTOP, "hung")]
-)
+@pytest.mark.parametrize(("sent", "cause"), [(signal.SIGKILL, "ended with SIGKILL"), (signal.SIGSTOP, "hung")])
 def test_a_crash_or_a_hang_becomes_an_error(sent, cause, leftovers, monkeypatch):
     monkeypatch.setattr(session, "IDLE_SECONDS", 3)
     with spikerig.connect(chain(), "lava") as link:
@@ -183,9 +179,7 @@ def test_an_environment_that_cannot_be_made_is_exit_code_3_with_the_fix(cli, tmp
     assert not environment.is_ready()
 
 
-@pytest.mark.parametrize(
-    ("python", "cause"), [(sys.executable, "NumPy 2"), (os.devnull, "must name a Python")]
-)
+@pytest.mark.parametrize(("python", "cause"), [(sys.executable, "NumPy 2"), (os.devnull, "must name a Python")])
 def test_an_interpreter_without_lava_is_exit_code_3(python, cause, cli, tmp_path):
     chain().save(tmp_path / "net.snn")
     answer = cli("conform", tmp_path / "net.snn", "--against", "lava", "--lava-python", python)

@@ -41,9 +41,7 @@ from lava.proc.sparse.process import DelaySparse, Sparse
 
 VERSION = 1
 _NEURONS = (LIF, LIFReset, LIFRefractory, GradedVec, GradedReluVec)
-_KINDS = {
-    kind.__name__: kind for kind in (*_NEURONS, Conv, Dense, DelayDense, Sparse, DelaySparse, RingBuffer)
-}
+_KINDS = {kind.__name__: kind for kind in (*_NEURONS, Conv, Dense, DelayDense, Sparse, DelaySparse, RingBuffer)}
 _STATE = ("u", "v", "a_buff", "a_buf", "refractory_period_end")
 
 
@@ -93,9 +91,7 @@ class SpikingNetwork(AbstractProcess):
     def rest(self) -> None:
         """Bring a network without a `period` back to rest, between two runs."""
         if self._now:
-            state = [
-                getattr(part, name) for part in self.parts.values() for name in _STATE if hasattr(part, name)
-            ]
+            state = [getattr(part, name) for part in self.parts.values() for name in _STATE if hasattr(part, name)]
             for var in [*state, *(var for _, var, _ in self._late)]:
                 var.set(np.zeros(var.shape))
         self._now = 0
@@ -112,9 +108,7 @@ class SpikingNetwork(AbstractProcess):
                 if late:
                     self._late.append((late["step"], getattr(part, late["var"]), value))
         for source, target in self.plan["wires"]:
-            sender = (
-                self.inputs[source] if source in self.inputs else _port(self.parts[source], "s_out", "a_out")
-            )
+            sender = self.inputs[source] if source in self.inputs else _port(self.parts[source], "s_out", "a_out")
             receiver = _port(self.parts[target], "a_in", "s_in")
             (sender if sender.shape == receiver.shape else sender.reshape(receiver.shape)).connect(receiver)
         for name, port in self.outputs.items():
