@@ -28,3 +28,4 @@ fuzz: install
 
 bench: install
 	$(BIN)/python benchmarks/inference.py
+	$(BIN)/python benchmarks/xor.py

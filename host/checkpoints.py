@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,9 +29,9 @@ class Description:
     neuron: str | None = None
     tau: float = 2.0
     steps: int | None = None
-    shape: str | None = None
-    mean: str | None = None
-    std: str | None = None
+    shape: Sequence[int] | None = None
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
     example: Path | None = None
     input_range: tuple[float, float] | None = None
 
@@ -63,22 +64,13 @@ def import_checkpoint(path: Path, given: Description) -> Network:
         if given.mean or given.std or given.shape:
             raise InputError("--example is what the model is fed, as it is: leave --shape, --mean and --std out.")
         return from_torch(model, read_arrays(given.example), steps, input_range=given.input_range)
-    shape = as_shape(_numbers(given.shape, int, "--shape"))
+    shape = as_shape(given.shape or ())
     noise = np.random.default_rng(0).random((2, *shape))
     if given.mean is None:
         low, high = given.input_range or (0, 1)
         return from_torch(model, low + noise * (high - low), steps, input_range=(low, high))
-    mean, std = (
-        255 * np.array(_numbers(text, float, name)) for text, name in ((given.mean, "--mean"), (given.std, "--std"))
-    )
+    mean, std = 255 * np.array(given.mean), 255 * np.array(given.std)
     return from_torch(model, np.rint(255 * noise), steps, input_range=(0, 255), mean=mean, std=std)
-
-
-def _numbers(text: str | None, kind: type, option: str) -> list[Any]:
-    try:
-        return [kind(part) for part in str(text).replace("x", ",").split(",")]
-    except ValueError:
-        raise InputError(f"{option} takes numbers between commas, not '{text}'.") from None
 
 
 def _call_factory(reference: str) -> Any:

@@ -2,30 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from spikerig.host import cade, evolution, training
 from spikerig.host.data import load_data
+from spikerig.host.logic.learning import PATTERNS
+from spikerig.host.logic.paper import example_graph
 from spikerig.host.report import Stage, write_html
 from spikerig.host.runs import check_vacant
 from spikerig.models.errors import TargetError
+from spikerig.models.logic import gates
+from spikerig.models.logic.message_passing import SpikingGraph
 from spikerig.models.sew_config import SewConfig
 from spikerig.sim import progress
-from spikerig.sim.backend import find_backend, run
+from spikerig.sim.backend import Backend, find_backend, run
 from spikerig.sim.conformance import conform
 from spikerig.sim.verdicts import Report
 
-_CONTENTS = ("report.html", "model.snn", "float.snn", "trained", "evolved")
+_CONTENTS = ("report.html", "model.snn", "float.snn", "xor.snn", "four_bit_code.snn", "trained", "evolved")
 _EPOCHS, _GENERATIONS, _CONFORMED = 15, 10, 20
 
 
 class Outcome(NamedTuple):
-    """The verdict, the accuracy on Lava, why any oracle was left out, and where the report is."""
+    """The verdicts, the accuracy on Lava, why any oracle was left out, and where the report is."""
 
     report: Report
+    circuits: Mapping[str, Report]
     test_accuracy: float
     missing: Sequence[str]
     page: Path
@@ -60,8 +67,23 @@ def run_demo(out: Path, seed: int, overwrite: bool) -> Outcome:
     stages = [Stage(name, float((recording.predictions == y).mean()), len(y)) for name, recording in runs.items()]
 
     progress.say("Comparing every spike of every layer.")
-    report = conform(net, x[:_CONFORMED], [lava, *(oracle for oracle in oracles if not oracle.missing())])
+    peers = [lava, *(oracle for oracle in oracles if not oracle.missing())]
+    report = conform(net, x[:_CONFORMED], peers)
     report = replace(report, notes=[*report.notes, *(f"Left out. {reason}" for reason in missing)])
+    progress.say("Comparing the spiking gates.")
+    circuits = _check_logic(out, peers, seed)
     title = "A SEW ResNet (sew-tiny) on the 8x8 digits"
-    write_html(report, out / "report.html", title, stages=stages, record=evolved.record)
-    return Outcome(report, stages[-1].accuracy, missing, out / "report.html")
+    write_html(report, out / "report.html", title, stages=stages, record=evolved.record, others=circuits)
+    return Outcome(report, circuits, stages[-1].accuracy, missing, out / "report.html")
+
+
+def _check_logic(out: Path, peers: Sequence[Backend], seed: int) -> dict[str, Report]:
+    """Export and conform the paper's XOR gate, and belief propagation on its four-bit code."""
+    xor, code = gates.gate("xor", steps_per_ms=1), SpikingGraph(example_graph())
+    xor.save(out / "xor.snn")
+    code.net.save(out / "four_bit_code.snn")
+    streams = code.streams(code.graph.priors[None], 1000, np.random.default_rng(seed))
+    return {
+        "XOR gate": conform(xor, gates.spike_trains(PATTERNS[None], steps_per_ms=1), peers),
+        "Belief propagation on a four-bit code": conform(code.net, streams, peers),
+    }

@@ -25,7 +25,7 @@ CHECKPOINTS = (".pth", ".pt", ".ckpt", ".tar", ".safetensors")
 def load(
     path: str | os.PathLike[str], dt: float | None = None, *, input_range: tuple[float, float] | None = None
 ) -> Network:
-    """Load a `.snn` file, a run's integer network, or a `.nir` graph.
+    """Load a `.snn` file, a run's integer network, a `.nir` graph, or a `.uai` or `.alist` factor graph.
 
     NIR needs `dt`, the length of a step in seconds. Its inputs take spikes, or values within `input_range`.
     """
@@ -36,6 +36,11 @@ def load(
         return nir_reader.read(path, dt, input_range)
     if input_range:
         raise InputError(f"{path} declares its own input range: only a NIR graph takes one.")
+    if path.suffix.lower() in (".uai", ".alist"):
+        from spikerig.models.interchange.graph_files import read_alist, read_uai
+        from spikerig.models.logic.message_passing import SpikingGraph
+
+        return SpikingGraph(read_uai(path) if path.suffix.lower() == ".uai" else read_alist(path).graph()).net
     if path.suffix.lower() in CHECKPOINTS and path.is_file():
         raise InputError(f"{path} is a checkpoint, which does not say what the model is: use 'spikerig export' first.")
     return Run.open(path).network() if path.is_dir() else snn.read(path)

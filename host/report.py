@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
-from importlib.resources import files
 from typing import NamedTuple
 
 import jinja2
@@ -32,23 +31,38 @@ def write_html(
     *,
     stages: Sequence[Stage] = (),
     record: Record | None = None,
+    others: Mapping[str, Report] | None = None,
 ) -> None:
-    """Write the page. `stages` replaces the report's own scores, and `record` adds a run's curves."""
+    """Write the page. `stages` replaces the report's own scores, `record` adds a run's curves, and
+    `others` further networks' verdicts.
+    """
     traced = [r for r in report.results if r.first_mismatch and r.diagnosis and r.diagnosis.expected_voltage]
     # A peer that differs is the one worth looking at.
     peers = [r.backend for r in sorted(report.results, key=lambda r: r.passed) if r.backend in report.excerpts]
     reference = report.excerpts.get("")
-    environment = jinja2.Environment(
-        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
-    )
-    page = environment.from_string((files("spikerig.host") / "report.html.jinja").read_text("utf-8")).render(
+    write_page(
+        path,
+        "conformance",
+        conforms=report.conforms and all((others or {}).values()),
+        others=others or {},
         title=title,
         report=report,
-        version=version("spikerig"),
         stages=stages or [Stage(s.stage, s.accuracy, report.samples, s.agreement) for s in report.scores],
         voltages={r.backend: figures.voltages(r.backend, r.first_mismatch, r.diagnosis) for r in traced},  # type: ignore[arg-type]
         training=record and record.training and figures.training(record.training),
         evolution=record and record.evolution and figures.evolution(record.evolution),
         rasters=reference and figures.rasters(reference, (peers[0], report.excerpts[peers[0]]) if peers else None),
     )
+
+
+def write_page(path: str | os.PathLike[str], template: str, **context: object) -> None:
+    """Fill in one of the templates. Every value is escaped."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("spikerig.host"),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    page = environment.get_template(f"{template}.html.jinja").render(version=version("spikerig"), **context)
     write_bytes(path, page.encode(errors="replace"))

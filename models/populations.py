@@ -39,7 +39,8 @@ class Input(_Population):
     """A port that takes spikes, or values from `low` to `high`.
 
     It emits `(x - offset) * scale`, rounded to a whole number in an integer network. `counts` says that the
-    values are whole numbers, such as events in a frame, which quantising must keep apart.
+    values are whole numbers, such as events in a frame, which quantising must keep apart. `rate`, if given, is the
+    chance of a spike at each step with which the network is meant to be driven.
     """
 
     _: KW_ONLY
@@ -49,6 +50,7 @@ class Input(_Population):
     offset: Parameter = 0.0
     scale: Parameter = 1.0
     counts: bool = False
+    rate: Parameter = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -58,6 +60,8 @@ class Input(_Population):
             raise InputError(f"An input's kind is 'spikes' or 'values', not {self.kind!r}.")
         if low > high:
             raise InputError(f"An input's range runs from low to high, not from {low:g} to {high:g}.")
+        if (self.rate < 0).any() or (self.rate > 1).any():
+            raise InputError("An input's rate is a probability, from 0 to 1.")
         if (self.scale <= 0).any():
             raise InputError("An input's scale must be positive.")
         if self.kind == "spikes" and ((low, high) != (0, 1) or not self.is_identity):

@@ -123,10 +123,13 @@ class _Check:
     def _recording(self, name: str, recording: Recording) -> Result:
         notes, net = [], self.net
         if recording.hashes:
-            if recording.hashes[0] != net.digest:
-                notes.append("It was recorded from another network: the hashes differ.")
-            elif recording.hashes[1] != signals.digest(self.signals):
+            network, inputs = recording.hashes
+            is_same_input = inputs == signals.digest(self.signals)
+            if network == net.digest and not is_same_input:
                 raise InputError(f"{name} was recorded on another input: give the same input, and the same limit.")
+            if network != net.digest:
+                also = "" if is_same_input else ", and on another input or another encoding of it"
+                notes.append(f"By its hashes, it was recorded from another network{also}.")
         activity = {net.output if key == "output" else key: x for key, x in recording.items() if key not in net.inputs}
         if strangers := sorted(activity.keys() - net.neurons.keys()):
             raise InputError(f"{name} holds '{strangers[0]}', but the populations are: {', '.join(net.neurons)}.")

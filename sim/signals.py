@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from spikerig.models.arrays import Array, as_finite
+from spikerig.models.arrays import Array, as_finite, is_whole
 from spikerig.models.errors import InputError
 from spikerig.models.network import Network
 from spikerig.models.populations import emits_spikes
@@ -59,7 +59,9 @@ def random_inputs(net: Network, n_samples: int, seed: int) -> dict[str, Array]:
     inputs = {}
     for name, port in net.inputs.items():
         draws = rng.random((n_samples, n_steps, *port.shape))
-        if port.kind == "spikes":
+        if port.rate.any():
+            inputs[name] = (draws < port.rate).astype(np.uint8)
+        elif port.kind == "spikes":
             inputs[name] = (rates > draws.T).T.astype(np.uint8)
         else:
             inputs[name] = (port.low + draws * (port.high - port.low)).clip(port.low, port.high)
@@ -91,10 +93,10 @@ def _with_steps(net: Network, name: str, x: Array) -> Array:
 
 def _encode(net: Network, name: str, x: Array) -> Array:
     port = net.inputs[name]
-    is_constant = x.strides[1] == 0 or all((sample == sample[0]).all() for sample in x)
+    is_constant = x.strides[1] == 0 or all((sample[:n] == sample[0]).all() for n in (64, None) for sample in x)
     values = as_finite(x[:, :1] if is_constant else x, f"The input '{name}'")
     low, high = values.min(), values.max()
-    if port.kind == "spikes" and not ((values == 0) | (values == 1)).all():
+    if port.kind == "spikes" and not (low >= 0 and high <= 1 and is_whole(values)):
         raise InputError(f"The input '{name}' takes spikes, 0 or 1, but has other values, from {low:g} to {high:g}.")
     if float(low) < port.low or float(high) > port.high:
         raise InputError(

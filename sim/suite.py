@@ -119,9 +119,9 @@ def _integer_neurons() -> Iterator[Case]:
     yield _single("synaptic current", "1.....", "..1...", 8, threshold=13 * u, current_decay=0.5)
     yield _single("voltage bias", "......", "..1..1", threshold=2 * u, voltage_bias=u)
     yield _single("current bias", ".....", "..1.1", threshold=12 * u, current_bias=4 * u, current_decay=0.5)
-    # Were it free to sink, the voltage would take 3 steps longer to come back.
+    # Were it free to sink, the voltage would take 2 steps longer to come back.
     given, answer = "1" * 6 + "." * 17, "." * 22 + "1"
-    yield _single("voltage saturates", given, answer, -128, exponent=14, threshold=0, voltage_bias=500_096)
+    yield _single("voltage saturates", given, answer, -127, exponent=14, threshold=0, voltage_bias=500_096)
     yield _single("refractory period", "1111111", "1..1..1", refractory=2, threshold=0)
     yield _single("reset by subtraction", "111111", ".111.1", 3, threshold=4 * u - 1, reset="subtract")
     yield _single("reset to a voltage", "1111111", ".1...1.", threshold=u, reset_voltage=-2 * u)

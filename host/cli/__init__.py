@@ -2,7 +2,7 @@
 
 import typer
 
-from spikerig.host.cli import checking, learning, shipping
+from spikerig.host.cli import checking, learning, logic, shipping
 
 app = typer.Typer(
     help="What you train is what runs, spike for spike, or we name the first neuron that differs.",
@@ -19,6 +19,9 @@ for function in (
     shipping.inspect,
     shipping.deploy,
     checking.conform,
+    logic.infer,
+    logic.decode,
+    logic.reproduce,
     shipping.doctor,
 ):
     app.command()(function)

@@ -21,7 +21,7 @@ _DATA_SAMPLES = 20
 
 
 def conform(
-    net: Annotated[Path | None, Argument(help="A .snn file, a run, or a .nir graph with --dt.")] = None,
+    net: Annotated[Path | None, Argument(help="A .snn, .uai or .alist file, a run, or a .nir graph with --dt.")] = None,
     against: Annotated[
         str, Option(help="Between commas: backends, .npz recordings, and 'torch' for a run's own model.")
     ] = "lava,brian2,nest",

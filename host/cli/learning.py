@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -102,7 +103,10 @@ def demo(
         from spikerig.host.demo import run_demo
 
         outcome = run_demo(out, seed, overwrite)
-        show_report(output, outcome.report)
+        extra = [replace(r, backend=f"{r.backend}: {name}") for name, x in outcome.circuits.items() for r in x.results]
+        show_report(output, replace(outcome.report, results=[*outcome.report.results, *extra]))
+        output.data["results"] = outcome.report.as_dict()["results"]
+        output.data["gates"] = {name: report.as_dict() for name, report in outcome.circuits.items()}
         output.data |= {
             "test_accuracy": outcome.test_accuracy,
             "missing": outcome.missing,

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def export(
-    source: Annotated[Path, Argument(help="A run, a torch checkpoint, a .nir graph or a .snn file.")],
+    source: Annotated[Path, Argument(help="A run, a torch checkpoint, or a .nir, .uai, .alist or .snn file.")],
     out: Annotated[Path, Option(help="A .snn, .onnx or .nir file, or a name without a suffix for a Lava folder.")],
     chip: Chip = None,
     bits: Bits = None,
@@ -56,7 +56,11 @@ def export(
         if source.suffix.lower() in interchange.CHECKPOINTS and not source.is_dir():
             from spikerig.host.checkpoints import Description, import_checkpoint
 
-            given = Description(model, join, neuron, tau, steps, shape, mean, std, example, input_range)
+            sizes, means, stds = (
+                sources.numbers(text, kind, option) if text else None
+                for text, kind, option in ((shape, int, "--shape"), (mean, float, "--mean"), (std, float, "--std"))
+            )
+            given = Description(model, join, neuron, tau, steps, sizes, means, stds, example, input_range)
             net = sources.quantized(import_checkpoint(source, given), chip, bits)
         elif any(option is not None for option in (model, join, neuron, steps, shape, mean, std, example)):
             raise InputError(f"{source} is not a checkpoint, so the options that describe one do not apply.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Argument, Option
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from spikerig.models.network import Network
     from spikerig.sim.signals import Inputs
 
-Net = Annotated[Path, Argument(help="A .snn file, a run, or a .nir graph with --dt.")]
+Net = Annotated[Path, Argument(help="A .snn, .uai or .alist file, a run, or a .nir graph with --dt.")]
 Dt = Annotated[float | None, Option(help="The length of a step in seconds, for NIR.")]
 InputRange = Annotated[
     tuple[float, float] | None,
@@ -89,3 +89,11 @@ def check_outputs(outputs: Iterable[Path | None], sources: Iterable[Path | str |
         check_not_in_run(path)
         if path.is_dir() or (path.exists() and any(map(path.samefile, read))):
             raise InputError(f"{path} is a folder, or a file that this command reads: write to another file.")
+
+
+def numbers(text: str | None, kind: type, option: str) -> list[Any]:
+    """Read an option's list of numbers."""
+    try:
+        return [kind(part) for part in str(text).replace("x", ",").split(",")]
+    except ValueError:
+        raise InputError(f"{option} takes numbers between commas, not '{text}'.") from None

@@ -137,7 +137,7 @@ def feed_forward(rule: Rule, table: Array, carried: Array, drive: Array, out: Ar
 
 
 class Cycle(NamedTuple):
-    """Populations that feed each other, numbered as one, with their synapses listed by source neuron."""
+    """Populations that run step by step together, numbered as one, with their synapses listed by source neuron."""
 
     rules: Array
     bounds: Array
@@ -145,30 +145,55 @@ class Cycle(NamedTuple):
     starts: Array
     targets: Array  # delay * size + the target neuron
     weights: Array
+    depth: int  # one more than the longest delay
+    is_restful: bool  # with no spike on its way, nothing happens but that the voltages decay
 
 
 @njit(nogil=True, cache=True)
 def recur(cycle: Cycle, now: int, carried: Array, pending: Array, drive: Array, out: Array, voltages: Array) -> None:
-    """Run a cycle step by step. `pending` is each sample's ring of drive that is still on its way."""
+    """Run a cycle, whose first neurons take `drive`, and write its spikes into the zeros of `out`.
+
+    `pending` is each sample's ring of drive that is still on its way.
+    """
     n_samples, n_steps, size = out.shape
-    rules, bounds, table, starts, targets, weights = cycle
+    total, active, integer = np.empty(size), np.empty(size, np.uint32), cycle.rules[0, 0]
     for sample in range(n_samples):
-        ring, state = pending[sample], carried[sample]
+        ring, state, given, busy_until = pending[sample], carried[sample], drive[sample], cycle.depth
         for t in range(n_steps):
-            slot = (now + t) * size % len(ring)
-            total, emitted = drive[sample, t], out[sample, t]
-            for p in range(len(rules)):
-                first, last = bounds[p], bounds[p + 1]
-                for i in range(np.uint64(first), np.uint64(last)):
-                    total[i] += ring[np.uint64(slot) + i]
-                    ring[np.uint64(slot) + i] = 0
-                rule = Rule(rules[p, 0], rules[p, 1], rules[p, 2], rules[p, 3], rules[p, 4], rules[p, 5])
-                _update(rule, table, first, state, total, emitted, first, last - first)
-                for i in range(first, last):
-                    value = emitted[i]
-                    if value != 0:
-                        for k in range(starts[i], starts[i + 1]):
-                            place = slot + targets[k]
-                            ring[place - len(ring) if place >= len(ring) else place] += weights[k] * value
+            is_quiet = cycle.is_restful and t >= busy_until
+            for i in range(given.shape[1] if is_quiet else 0):
+                is_quiet &= given[t, i] == 0
+            if is_quiet:
+                for i in range(size):
+                    state[VOLTAGE, i] = _decayed(state[VOLTAGE, i], cycle.table[VOLTAGE_DECAY, i], integer)
+            else:
+                slot = (now + t) % cycle.depth * size
+                for i in range(np.uint64(given.shape[1])):
+                    ring[np.uint64(slot) + i] += given[t, i]
+                if _step(cycle, slot, ring, state, total, active, out[sample, t]):
+                    busy_until = t + cycle.depth
             for i in range(size if voltages.size else 0):
                 voltages[sample, t, i] = state[VOLTAGE, i]
+
+
+@njit(inline="always")
+def _step(cycle: Cycle, slot: int, ring: Array, state: Array, total: Array, active: Array, emitted: Array) -> int:
+    """Update each population in turn, and send on what it emits. Return the number of spikes."""
+    rules, bounds, table, starts, targets, weights, _, _ = cycle
+    at, length, n_spikes = np.uint64(slot), np.uint64(len(ring)), 0
+    for p in range(len(rules)):
+        first, last, n_active = np.uint64(bounds[p]), np.uint64(bounds[p + 1]), np.uint64(0)
+        for i in range(first, last):
+            total[i], ring[at + i] = ring[at + i], 0
+        rule = Rule(rules[p, 0], rules[p, 1], rules[p, 2], rules[p, 3], rules[p, 4], rules[p, 5])
+        _update(rule, table, bounds[p], state, total, emitted, bounds[p], bounds[p + 1] - bounds[p])
+        for i in range(first, last):  # written always and kept if it fired, which needs no branch
+            active[n_active] = i
+            n_active += np.uint64(emitted[i] != 0)
+        for j in range(n_active):
+            source, value = active[j], emitted[active[j]]
+            for k in range(starts[source], starts[source + np.uint32(1)]):
+                place = at + targets[k]
+                ring[place - length if place >= length else place] += weights[k] * value
+        n_spikes += np.int64(n_active)  # type: ignore[assignment]
+    return n_spikes

@@ -16,6 +16,7 @@ from spikerig.models.populations import Graded
 from spikerig.models.projections import Conv, OneToOne
 from spikerig.sim.backend import Trace
 from spikerig.sim.engine import layout, neurons, onednn
+from spikerig.sim.engine.cycles import Circuit, compile_cycle, is_circuit
 from spikerig.sim.engine.synapses import Synapses, compile_projection
 from spikerig.sim.signals import Signals, extent, signal_dtype
 
@@ -52,10 +53,12 @@ class Program:
         self.feeds: dict[str, list[Feed]] = {}
         self.history: dict[str, int] = defaultdict(int)  # the steps of its past that each population must keep
         self.last_use: dict[str, int] = {}
-        for names in net.components:
+        self.circuit = Circuit(net) if is_circuit(net) else None
+        for names in () if self.circuit else net.components:
             if names[0] not in net.inputs:
                 self._add(net, names)
-        self.widest = max(sum(net[name].size for name in names) for names in net.components)
+        groups = [list(net.populations)] if self.circuit else net.components
+        self.widest = max(sum(net[name].size for name in names) for names in groups)
 
     def _add(self, net: Network, names: Sequence[str]) -> None:
         for name in names:
@@ -69,7 +72,7 @@ class Program:
                 self.history[p.source] = max(self.history[p.source], p.delay)
                 self.last_use[p.source] = len(self.components)
         if net.is_recurrent(names):
-            self.components.append(Component(names, _compile_cycle(net, names)))
+            self.components.append(Component(names, compile_cycle(net, names)))
         elif _is_join(net, names[0]):
             self.drive_dtypes[names[0]] = self.dtypes[names[0]]
             self.components.append(Component(names, None))
@@ -90,6 +93,13 @@ class Simulation:
     def advance(self, signals: Signals, trace: Trace) -> None:
         """Run the steps in `signals`, and fill in the arrays of `trace`."""
         self.n_samples, self.n_steps = extent(signals)
+        if circuit := self.program.circuit:
+            circuit.advance(self.now, *self._cycle_state("", circuit.cycle), signals, trace)
+        else:
+            self._advance_components(signals, trace)
+        self.now += self.n_steps
+
+    def _advance_components(self, signals: Signals, trace: Trace) -> None:
         shapes = self.program.shapes
         # Each is (samples, steps, size), with one step only if it is constant in time.
         self.activity: Signals = {}
@@ -104,7 +114,6 @@ class Simulation:
                         recorded[name][...] = layout.from_engine(computed[name], shapes[name])
             # Freed memory is reused at once, while it is still in the cache.
             self.activity = {k: x for k, x in self.activity.items() if self.program.last_use.get(k, 0) > i}
-        self.now += self.n_steps
 
     def _run(self, component: Component, with_voltages: Collection[str]) -> Signals:
         names, kernel = component
@@ -114,11 +123,9 @@ class Simulation:
         voltages = np.empty(shape) if any(name in with_voltages for name in names) else _NOTHING
         if isinstance(kernel, neurons.Cycle):
             drive = np.concatenate([self._in_time(x) for x in drives], axis=2, dtype=np.float64)
-            depth = int(kernel.targets.max(initial=0)) // shape[2] + 1
-            state = self._kept(names[0], "state", (3, shape[2]))
-            pending = self._kept(names[0], "pending", (depth * shape[2],))
-            out = np.empty(shape, np.result_type(*(self.program.dtypes[name] for name in names)))
-            neurons.recur(kernel, self.now, state, pending, np.ascontiguousarray(drive), out, voltages)
+            out = np.zeros(shape, np.result_type(*(self.program.dtypes[name] for name in names)))
+            state = self._cycle_state(names[0], kernel)
+            neurons.recur(kernel, self.now, *state, np.ascontiguousarray(drive), out, voltages)
         elif kernel is None:
             out = drives[0]
         else:
@@ -160,6 +167,10 @@ class Simulation:
     def _in_time(self, x: Array) -> Array:
         return np.broadcast_to(x, (self.n_samples, self.n_steps, x.shape[2]))
 
+    def _cycle_state(self, name: str, cycle: neurons.Cycle) -> tuple[Array, Array]:
+        size = cycle.table.shape[1]
+        return self._kept(name, "state", (3, size)), self._kept(name, "pending", (cycle.depth * size,))
+
     def _kept(self, name: str, what: str, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Array:
         if (name, what) not in self.kept:
             self.kept[name, what] = np.zeros((self.n_samples, *shape), dtype)
@@ -175,22 +186,3 @@ def _is_join(net: Network, name: str) -> bool:
     p = net[name]
     is_plain = isinstance(p, Graded) and not (p.rectify or p.bias.any())
     return is_plain and all(isinstance(projection, OneToOne) for projection in net.incoming[name])
-
-
-def _compile_cycle(net: Network, names: Sequence[str]) -> neurons.Cycle:
-    populations = [net.neurons[name] for name in names]
-    bounds = np.cumsum([0, *(population.size for population in populations)])
-    first = dict(zip(names, bounds, strict=False))
-    inside = [p for name in names for p in net.incoming[name] if p.source in names]
-    synapses = [(p, layout.fan_out(net, p).tocoo()) for p in inside]
-    sources = np.concatenate([first[p.source] + matrix.col for p, matrix in synapses])
-    targets = np.concatenate([p.delay * bounds[-1] + first[p.target] + matrix.row for p, matrix in synapses])
-    by_source = np.argsort(sources, kind="stable")
-    return neurons.Cycle(
-        np.array([neurons.rule(population, net.integer) for population in populations]),
-        bounds,
-        np.concatenate([neurons.table(population, net.integer, whole=True) for population in populations], axis=1),
-        np.searchsorted(sources[by_source], np.arange(bounds[-1] + 1)),
-        targets[by_source],
-        np.concatenate([matrix.data for _, matrix in synapses])[by_source],
-    )

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from spikerig.models.errors import UnsupportedError
 from spikerig.models.network import Network
 from spikerig.models.passes import retime
 from spikerig.models.populations import LIF, Graded, emits_spikes
-from spikerig.models.projections import Conv, Dense, Projection
+from spikerig.models.projections import Conv, Dense, Projection, Sparse
 from spikerig.models.ranges import DECAY_UNIT, drive_bounds, state_range
 
 VERSION = 1
@@ -105,11 +106,10 @@ def lower(net: Network, record: Sequence[str], period: int | None, unrolled: Col
             source = {"kind": "RingBuffer", "args": {"data": data}, **_late("data", period, start)}
             plan.processes.append({"name": f"bias of {name}", **source})
             plan.wires.append((f"bias of {name}", name))
-    for i, p in enumerate(net.projections):
-        if p.weight.any():
-            name = f"{p} ({i})"
-            plan.processes.append({"name": name, **_synapses(net, p, timing.latency(p) - 1, p in unrolled)})
-            plan.wires += [(p.source, name), (name, p.target)]
+    for i, (p, own_delays) in enumerate(_bundles(net)):
+        name, delay = f"{p} ({i})", timing.latency(p) - 1
+        plan.processes.append({"name": name, **_synapses(net, p, delay, own_delays, p in unrolled)})
+        plan.wires += [(p.source, name), (name, p.target)]
     plan.inputs = [
         {
             "name": name,
@@ -198,14 +198,37 @@ def _late(var: str, period: int | None, start: int) -> dict[str, Any]:
     return {"late": {"var": var, "step": start}} if start and not period else {}
 
 
-def _synapses(net: Network, p: Projection, delay: int, unroll: bool) -> dict[str, Any]:
+def _bundles(net: Network) -> Iterator[tuple[Projection, Sparse | None]]:
+    """Merge the sparse projections between two populations, since one Lava process has a delay for each synapse.
+
+    With a merged one comes a twin, whose weights say how much longer than the projection each synapse takes.
+    """
+    live = [p for p in net.projections if p.weight.any()]
+    for _, group in itertools.groupby(live, lambda p: (p.source, p.target, p.exponent, type(p))):
+        first, *others = parts = list(group)
+        if isinstance(first, Sparse) and others:
+            pre, post, weight = (np.concatenate([getattr(p, key) for p in parts]) for key in ("pre", "post", "weight"))
+            if len(np.unique([pre, post], axis=1).T) == len(pre):
+                merged = replace(first, pre=pre, post=post, weight=weight)
+                delays = np.concatenate([np.full(len(p.weight), p.delay - first.delay) for p in parts])
+                if not net.integer or _grid(net, merged):
+                    yield merged, replace(first, pre=pre, post=post, weight=delays)
+                    continue
+        yield from ((p, None) for p in parts)
+
+
+def _synapses(net: Network, p: Projection, delay: int, own_delays: Sparse | None, unroll: bool) -> dict[str, Any]:
     source, target, grid = net[p.source].shape, net[p.target].shape, _grid(net, p) if net.integer else None
     # Told that spikes are graded, the simulator multiplies by the matrix, which is faster than slicing it.
     args: dict[str, Any] = {"num_message_bits": 0 if emits_spikes(net[p.source]) and not unroll else 24}
     if isinstance(p, Conv) and not (delay or unroll) and (kernel := _kernel(p, grid)) is not None:
         geometry = {key: getattr(p, key)[::-1] for key in ("stride", "padding", "dilation")}
         return {"kind": "Conv", "args": args | geometry | {"weight": kernel, "input_shape": source[::-1]}}
-    matrix = p.matrix(source, target)[_lava_order(target)][:, _lava_order(source)]
+
+    def in_lava_order(projection: Projection) -> sparse.csr_array:
+        return projection.matrix(source, target)[_lava_order(target)][:, _lava_order(source)]
+
+    matrix = in_lava_order(p)
     matrix.data = grid.mantissas(matrix.data) if grid else matrix.data * 2.0**p.exponent
     matrix.eliminate_zeros()
     matrix.sort_indices()
@@ -214,10 +237,11 @@ def _synapses(net: Network, p: Projection, delay: int, unroll: bool) -> dict[str
         "weights": matrix.toarray() if is_dense else matrix,
         "weight_exp": grid.weight_exp if grid else 0,
     }
-    if delay:
+    if delay or own_delays:
         # Given one number, DelaySparse would spell it out for every pair of neurons.
-        args["delays"] = delay if is_dense else (matrix != 0).astype(np.int64) * delay
-    return {"kind": "Delay" * bool(delay) + ("Dense" if is_dense else "Sparse"), "args": args}
+        delays = (matrix != 0).astype(np.int64) * delay + (in_lava_order(own_delays) if own_delays else 0)
+        args["delays"] = delays.toarray() if is_dense else delays
+    return {"kind": "Delay" * ("delays" in args) + ("Dense" if is_dense else "Sparse"), "args": args}
 
 
 def _kernel(conv: Conv, grid: _Grid | None) -> Array | None:

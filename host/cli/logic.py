@@ -1,0 +1,179 @@
+"""`infer`, `decode` and `reproduce`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from spikerig.host.cli import sources
+from spikerig.host.cli.output import Json, LavaPython, Output, Seed, command
+from spikerig.models.errors import InputError
+
+if TYPE_CHECKING:
+    from spikerig.host.logic.decoding import ErrorRates
+
+Target = Annotated[str, Option(help="Where the neurons run.")]
+_LISTED = 12  # indices in a line of text; --json has them all
+
+
+def infer(
+    graph: Annotated[Path, Argument(help="A UAI model over binary variables.")],
+    evidence: Annotated[Path | None, Option(help="A UAI evidence file.")] = None,
+    out: Annotated[Path | None, Option(help="Write the marginals in UAI's MAR format.")] = None,
+    compare: Annotated[bool, Option("--compare", help="Show floating-point belief propagation too.")] = False,
+    steps: Annotated[int | None, Option(help="In each chain. Default: on the engine, as many as it takes.")] = None,
+    chains: Annotated[int, Option(help="Independent runs, whose spread gives the interval.")] = 16,
+    target: Target = "engine",
+    seed: Seed = 0,
+    lava_python: LavaPython = None,
+    as_json: Json = False,
+) -> None:
+    """Compute marginals by belief propagation in spikes."""
+    with command(as_json, lava_python) as output:
+        from spikerig.host.logic import inference
+        from spikerig.models.files import write_bytes
+        from spikerig.models.interchange import graph_files
+        from spikerig.models.logic.factor_graph import belief_propagation
+
+        sources.check_outputs([out], [graph, evidence])
+        model = graph_files.read_uai(graph)
+        observed = graph_files.read_evidence(evidence, model) if evidence else {}
+        result = inference.infer(model, observed, target, steps=steps, chains=chains, seed=seed)
+        output.data = {key: getattr(result, key) for key in ("has_loops", "unsettled", "steps", "chains")}
+        output.data |= {"marginals": result.marginals.tolist(), "intervals": result.intervals.tolist()}
+        header, notes = [">Variable", ">P(x=1)", ">95 % interval"], []
+        rows = [
+            [str(i), f"{p:.4f}", "observed" if i in observed else f"{low:.4f} to {high:.4f}"]
+            for i, (p, (low, high)) in enumerate(zip(result.marginals, result.intervals, strict=True))
+        ]
+        if compare:
+            beliefs = belief_propagation(model, observed)
+            output.data |= {"bp_marginals": beliefs.marginals.tolist(), "bp_converged": beliefs.converged}
+            header, rows = (
+                [*header, ">Floating point"],
+                [[*row, f"{p:.4f}"] for row, p in zip(rows, beliefs.marginals, strict=True)],
+            )
+            notes += ["Floating-point belief propagation did not converge."] * (not beliefs.converged)
+        if result.has_loops:
+            notes.append(
+                "The graph has loops, so these marginals are approximate, and the intervals do not cover that error."
+            )
+        if result.unsettled:
+            notes.append(
+                f"{result.steps:,} steps are too few to trust variables {_listed(result.unsettled)}: raise --steps."
+            )
+        output.data["warnings"] = notes
+        output.table(header, rows)
+        for note in notes:
+            output.say(note, "yellow")
+        if out:
+            write_bytes(out, graph_files.format_mar(result.marginals.tolist()).encode())
+
+
+def decode(
+    code: Annotated[Path, Argument(help="A parity-check matrix in the alist format.")],
+    llr: Annotated[
+        Path | None, Option(help="An .npy array (frames, n) of log-likelihood ratios. Positive means 0.")
+    ] = None,
+    out: Annotated[Path | None, Option(help="An .npy file for the decoded bits.")] = None,
+    sweep: Annotated[
+        str | None, Option(metavar="DB,DB,...", help="Measure error rates at these Eb/N0 instead.")
+    ] = None,
+    frames: Annotated[int, Option(help="At each level of a sweep.")] = 1000,
+    plot: Annotated[Path | None, Option(help="A .png, .svg or .pdf file for a sweep's error rates.")] = None,
+    max_steps: Annotated[int, Option(help="Give a frame up after this many.")] = 65_536,
+    target: Target = "engine",
+    seed: Seed = 0,
+    lava_python: LavaPython = None,
+    as_json: Json = False,
+) -> None:
+    """Decode a parity-check code in spikes."""
+    with command(as_json, lava_python) as output:
+        import numpy as np
+
+        from spikerig.host.logic import decoding
+        from spikerig.models.files import atomic_write
+        from spikerig.models.interchange.graph_files import read_alist
+        from spikerig.sim.recording import read_arrays
+
+        if (bool(llr), bool(out)) != (not sweep,) * 2 or (plot and not sweep):
+            raise InputError("Give --llr and --out to decode frames, or else --sweep and perhaps --plot.")
+        if plot and plot.suffix not in (".png", ".svg", ".pdf"):
+            raise InputError(f"{plot} must end in .png, .svg or .pdf.")
+        sources.check_outputs([out, plot], [code, llr])
+        checks = read_alist(code)
+        if llr and out:
+            result = decoding.decode(checks, read_arrays(llr), target, max_steps=max_steps, seed=seed)  # type: ignore[arg-type]
+            with atomic_write(out) as file:
+                np.save(file, result.bits)
+            failed = np.flatnonzero(~result.converged).tolist()
+            output.data = {
+                "frames": len(result.bits),
+                "not_converged": failed,
+                "mean_steps": result.steps.mean(),
+                "out": out,
+            }
+            output.say(f"Decoded {len(result.bits) - len(failed):,} of {len(result.bits):,} frames into {out}.")
+            if failed:
+                output.say(
+                    f"These did not converge, and hold a best guess whose checks fail: {_listed(failed)}.", "yellow"
+                )
+        else:
+            levels = sources.numbers(sweep, float, "--sweep")
+            _show_sweep(output, decoding.sweep(checks, levels, frames, target, max_steps=max_steps, seed=seed), plot)
+
+
+def reproduce(
+    paper: Annotated[str, Argument(help="gates")],
+    out: Annotated[Path | None, Option(help="A folder for report.html, which has the figures.")] = None,
+    seconds: Annotated[float, Option(min=0.01, max=1000, help="Simulated time for each message.")] = 100,
+    target: Target = "engine",
+    seed: Seed = 0,
+    lava_python: LavaPython = None,
+    as_json: Json = False,
+) -> None:
+    """Run a paper's experiments, and show our results beside its own."""
+    with command(as_json, lava_python) as output:
+        from spikerig.host.logic import paper as experiments
+        from spikerig.host.logic import report
+        from spikerig.sim.backend import find_backend
+
+        if paper != "gates":
+            raise InputError(f"There is no paper '{paper}' to reproduce. There is: gates.")
+        result = experiments.reproduce(find_backend(target), seconds, seed)
+        output.data = asdict(result)
+        for table in report.tables(result):
+            output.table(*table)
+        if out:
+            report.write_html(result, target, out / "report.html")
+            output.data["report"] = out / "report.html"
+        output.say(f"The figures are in {out / 'report.html'}." if out else "--out DIR draws the figures.")
+
+
+def _show_sweep(output: Output, rows: list[ErrorRates], plot: Path | None) -> None:
+    output.data = {"sweep": [asdict(row) for row in rows]}
+    output.table(
+        [">Eb/N0, dB", ">Frames", ">Frame errors", ">in floating point", ">Bit error rate", ">in floating point"],
+        [
+            (
+                f"{r.eb_n0_db:g}",
+                r.frames,
+                r.frame_errors,
+                r.bp_frame_errors,
+                f"{r.bit_error_rate:.2e}",
+                f"{r.bp_bit_error_rate:.2e}",
+            )
+            for r in rows
+        ],
+    )
+    if plot:
+        from spikerig.host.logic.figures import error_rates
+
+        error_rates(rows, plot)
+
+
+def _listed(indices: list[int]) -> str:
+    return ", ".join(map(str, indices[:_LISTED])) + f" and {len(indices) - _LISTED} more" * (len(indices) > _LISTED)

@@ -1,0 +1,1 @@
+"""Inference, decoding and learning with spiking logic."""

@@ -1,0 +1,1 @@
+"""Gates, circuits and factor graphs, as networks of threshold neurons."""

@@ -1,0 +1,208 @@
+"""Compile a factor graph to neurons, so that every message is a spike train whose rate is P(x = 1).
+
+Parity needs only gates. Any other node must normalise, which it does by holding: when a step's inputs decide
+nothing, it repeats what it emitted D steps ago. See `docs/logic.md`.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+from scipy import sparse
+
+from spikerig.models.arrays import Array
+from spikerig.models.logic.factor_graph import Factor, FactorGraph
+from spikerig.models.logic.netlist import Netlist, Node, Synapse
+
+HOLDS = np.arange(31, 64)  # the choices of D; Loihi's delays reach 63
+LOADING_STEPS = 64  # enough to fill every hold
+# An Equality node of n inputs decides only when all agree, so a wider one would mostly hold.
+_EQUALITY_INPUTS, _PARITY_INPUTS = 3, 7
+_RESOLUTION = 2**16
+
+Combine = Callable[[Sequence[Node]], Node]
+
+
+class SpikingGraph:
+    """A compiled factor graph: the network, and the Bernoulli streams that drive it.
+
+    The output has a neuron for each variable's marginal and then, with `messages`, one for each factor's message
+    to each of its variables. Each variable has three input lines: its prior, and two that force it to 1 and to 0.
+    So new priors and new evidence need no recompiling. The remaining lines serve the tables.
+    """
+
+    def __init__(self, graph: FactorGraph, messages: bool = False) -> None:
+        self.graph = copy.deepcopy(graph)
+        compiler = _Compiler(graph)
+        outputs = [*compiler.marginals, *(compiler.messages if messages else ())]
+        _choose_holds(compiler.netlist.needed_for(outputs), compiler.holds)
+        self._table_rates = np.array(compiler.table_rates)
+        # Without loading, a loop of hard constraints stays at rest, so its priors alone are no way to drive it.
+        is_frozen = graph.has_loops() and not any(compiler.table_rates)
+        self.net = compiler.netlist.compile(outputs, None if is_frozen else self.rates(graph.priors).tolist())
+
+    def rates(self, priors: Array) -> Array:
+        """Return each line's chance of a spike, for (..., variables) priors. A certain variable is forced."""
+        tables = np.broadcast_to(self._table_rates, (*priors.shape[:-1], len(self._table_rates)))
+        return np.concatenate([priors, priors == 1, priors == 0, tables], axis=-1)
+
+    def streams(self, priors: Array, n_steps: int, rng: np.random.Generator, starts: Array | None = None) -> Array:
+        """Draw (samples, steps, lines) spikes for (samples, variables) priors.
+
+        The first steps load the holds, by forcing every variable to draws from its prior. With `starts`, a bit for
+        each sample, they force every table's message and every uncertain variable to that bit instead.
+        """
+        rates, n = self.rates(priors), self.graph.n_variables
+        spikes = np.empty((len(rates), n_steps, rates.shape[1]), np.uint8)
+        for sample, rate in zip(spikes, rates, strict=True):
+            lines = np.flatnonzero((rate > 0) & (rate < 1))
+            # Rounding never turns a rare spike into none, or a rare gap.
+            limits = np.rint(rate[lines] * _RESOLUTION).clip(1, _RESOLUTION - 1).astype(np.uint16)
+            sample[:] = rate == 1
+            _draw(sample, lines, limits, rng)
+        loading = spikes[:, :LOADING_STEPS]
+        bits = loading[..., :n]
+        if starts is not None:
+            bits = np.where(np.isin(priors, (0, 1))[:, None], bits, starts[:, None, None])
+            loading[..., 3 * n] = starts[:, None]
+        loading[..., n : 2 * n], loading[..., 2 * n : 3 * n] = bits, 1 - bits
+        return spikes
+
+
+def _draw(sample: Array, lines: Array, limits: Array, rng: np.random.Generator) -> None:
+    n_draws = len(sample) * len(lines)
+    draws = rng.bit_generator.random_raw(-(-n_draws // 4)).view(np.uint16)[:n_draws].reshape(len(sample), -1)
+    for run in np.split(np.arange(len(lines)), np.flatnonzero(np.diff(lines) > 1) + 1):
+        if len(run):  # adjacent lines, since slices copy much faster than lists of columns
+            part = slice(run[0], run[-1] + 1)
+            np.less(draws[:, part], limits[part], out=sample[:, lines[run[0]] : lines[run[-1]] + 1].view(bool))
+
+
+class _Compiler:
+    """Every synapse takes at least a step, so all neurons form one population."""
+
+    def __init__(self, graph: FactorGraph) -> None:
+        self.netlist = netlist = Netlist()
+        self.table_rates = [0.0]  # the first is for the line that loads them
+        self.holds: dict[Node, list[Node]] = {}  # for each node that holds, the neurons that read its past
+        priors, ones, zeros = ([netlist.line() for _ in range(graph.n_variables)] for _ in range(3))
+        self.load_tables = netlist.line()
+        # Messages refer to each other in circles, so a factor's are stand-ins until all have been made.
+        inbound = [[Node() for _ in factor.variables] for factor in graph.factors]
+        edges: list[list[Node]] = [[] for _ in range(graph.n_variables)]
+        for factor, stand_ins in zip(graph.factors, inbound, strict=True):
+            for variable, stand_in in zip(factor.variables, stand_ins, strict=True):
+                edges[variable].append(stand_in)
+
+        self.marginals: list[Node] = []
+        outbound: dict[Node, Node] = {}
+        for prior, one, zero, arriving in zip(priors, ones, zeros, edges, strict=True):
+            combine = partial(self._equality, forcing=(one, zero))
+            _, *leaving = _all_but_each([prior, *arriving], combine, _EQUALITY_INPUTS) if arriving else [prior]
+            outbound |= dict(zip(arriving, leaving, strict=True))
+            is_small = len(arriving) < _EQUALITY_INPUTS
+            self.marginals.append(combine([prior, *arriving] if is_small else [leaving[0], arriving[0]]))
+
+        made: dict[Node, Node] = {}
+        for factor, stand_ins in zip(graph.factors, inbound, strict=True):
+            made |= dict(zip(stand_ins, self._factor(factor, [outbound[x] for x in stand_ins]), strict=True))
+        self.messages = list(made.values())
+        for neuron in netlist.neurons:
+            neuron.synapses = [s._replace(source=made.get(s.source, s.source)) for s in neuron.synapses]
+
+    def _factor(self, factor: Factor, arriving: Sequence[Node]) -> list[Node]:
+        if factor.table is not None:
+            return [self._table(np.moveaxis(factor.table, i, -1), _without(arriving, i)) for i in range(len(arriving))]
+        if factor.kind == "parity":
+            return _all_but_each(arriving, partial(self.netlist.parity, delay=1), _PARITY_INPUTS)
+        return _all_but_each(arriving, self._equality, _EQUALITY_INPUTS)
+
+    def _equality(self, sources: Sequence[Node], forcing: Sequence[Node] = ()) -> Node:
+        """One neuron: it emits what all its inputs agree on, and otherwise holds."""
+        n = len(sources)
+        if n == 1 and forcing:
+            return sources[0]  # a prior's line, which is forced already
+        node = self.netlist.neuron(n, [Synapse(source, 1, 1) for source in sources])
+        node.synapses += [Synapse(line, sign * 2 * n, 1) for line, sign in zip(forcing, (1, -1), strict=False)]
+        if n > 1:
+            node.synapses.append(Synapse(node, n - 1, 0))
+            self.holds[node] = [node]
+        return node
+
+    def _table(self, table: Array, sources: Sequence[Node]) -> Node:
+        """Given inputs x, change to y with a chance in proportion to `table[x, y]`, and otherwise hold.
+
+        A neuron for each x and held value passes on a line that has the chance of a 1 in that case.
+        """
+        node, chances = self.netlist.neuron(1, [Synapse(self.load_tables, 1, 1)]), table / table.sum(axis=-1).max()
+        self.holds[node] = []
+        for *x, held in np.ndindex(table.shape):
+            if (rate := 1 - chances[(*x, 0)] if held else chances[(*x, 1)]) < 1e-12:
+                continue
+            synapses = [Synapse(source, 2 * bit - 1, 1) for source, bit in zip(sources, x, strict=True)]
+            if rate < 1:
+                synapses.append(Synapse(self.netlist.line(), 1, 1))
+                self.table_rates.append(float(rate))
+            synapses.append(Synapse(node, 2 * held - 1, -1))  # D is added later, and the way back takes a step
+            case = self.netlist.neuron(sum(synapse.weight > 0 for synapse in synapses), synapses)
+            node.synapses.append(Synapse(case, 1, 1))
+            self.holds[node].append(case)
+        return node
+
+
+def _without(nodes: Sequence[Node], i: int) -> list[Node]:
+    return [*nodes[:i], *nodes[i + 1 :]]
+
+
+def _all_but_each(nodes: Sequence[Node], combine: Combine, widest: int) -> list[Node]:
+    """Return, for each node, the combination of all the others, with at most `widest` inputs to a neuron."""
+    if len(nodes) <= widest + 1:
+        return [combine(_without(nodes, i)) for i in range(len(nodes))]
+
+    def whole(part: Sequence[Node]) -> Node:
+        half = len(part) // 2
+        return combine(part if len(part) <= widest else [whole(part[:half]), whole(part[half:])])
+
+    left, right = nodes[: len(nodes) // 2], nodes[len(nodes) // 2 :]
+    return [
+        x
+        for own, rest in ((left, right), (right, left))
+        for x in _all_but_each([*own, whole(rest)], combine, widest)[:-1]
+    ]
+
+
+def _choose_holds(neurons: Sequence[Node], holds: dict[Node, list[Node]]) -> None:
+    """Give each holding node a D that shares no factor with those of the nodes that most influence it, or it them.
+
+    A node's output repeats itself at multiples of its D, which would bias a later node that holds for as long.
+    """
+    index = {node: i for i, node in enumerate(neurons)}
+    pairs = {
+        (index[node], index[s.source]) for node in neurons for s in node.synapses if s.source in index and s.delay > 0
+    }
+    reads = sparse.csr_array(
+        (np.ones(len(pairs)), np.reshape(sorted(pairs), (-1, 2)).astype(int).T), shape=(len(index),) * 2
+    )
+    reach = near = reads = sparse.diags_array(0.9 / np.maximum(reads.sum(axis=1), 1)) @ reads
+    for _ in range(16):
+        reach = reach @ reads
+        reach.data[reach.data < 0.003] = 0
+        reach.eliminate_zeros()
+        near = near + reach
+    near = (near + near.T).tocsr()
+    # Two holds meet again after this many turns of the longer, by when little of the first is left.
+    clash = 0.7 ** (np.minimum.outer(HOLDS, HOLDS) / np.gcd.outer(HOLDS, HOLDS) - 1)
+    chosen = np.zeros((len(index), len(HOLDS)))
+    holders = [node for node in neurons if node in holds]
+    for node in holders * 3:
+        i = index[node]
+        row = slice(near.indptr[i], near.indptr[i + 1])
+        chosen[i] = 0
+        chosen[i, (near.data[row] @ chosen[near.indices[row]] @ clash).argmin()] = 1
+    for node in holders:
+        hold = int(HOLDS[chosen[index[node]].argmax()])
+        for reader in holds[node]:
+            reader.synapses[:] = [s._replace(delay=s.delay + hold) if s.delay <= 0 else s for s in reader.synapses]

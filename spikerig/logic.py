@@ -1,0 +1,30 @@
+"""Spiking gates, circuits, factor graphs and codes. See `docs/logic.md`."""
+
+from spikerig.host.logic.decoding import decode, sweep
+from spikerig.host.logic.inference import infer
+from spikerig.host.logic.learning import learn_gate
+from spikerig.models.interchange.graph_files import read_alist, read_evidence, read_uai
+from spikerig.models.logic.circuits import Circuit, Wire
+from spikerig.models.logic.codes import Code
+from spikerig.models.logic.factor_graph import FactorGraph, belief_propagation
+from spikerig.models.logic.gates import gate, read_bits, spike_trains
+from spikerig.models.logic.message_passing import SpikingGraph
+
+__all__ = [
+    "Circuit",
+    "Code",
+    "FactorGraph",
+    "SpikingGraph",
+    "Wire",
+    "belief_propagation",
+    "decode",
+    "gate",
+    "infer",
+    "learn_gate",
+    "read_alist",
+    "read_bits",
+    "read_evidence",
+    "read_uai",
+    "spike_trains",
+    "sweep",
+]
