@@ -50,9 +50,8 @@ def error_rates(rows: Sequence[ErrorRates], path: str | os.PathLike[str]) -> Non
     levels = [row.eb_n0_db for row in rows]
     for axes, (title, pairs) in zip(panels, series.items(), strict=True):
         ours, theirs = ([rate or float("nan") for rate in rates] for rates in zip(*pairs, strict=True))
-        axes.set(
-            xlabel="Eb/N0, dB", xticks=levels, yscale="log", ylim=(min(filter(None, [*sum(pairs, ()), 0.01])) / 2, 1)
-        )
+        axes.set(xlabel="Eb/N0, dB", yscale="log", ylim=(min(filter(None, [*sum(pairs, ()), 0.01])) / 2, 1))
+        axes.set(xlim=(levels[0] - 0.25, levels[-1] + 0.25), xticks=levels)
         axes.plot(levels, ours, "o-", color=INK, label="spiking")
         axes.plot(levels, theirs, "x--", color=OTHER, label="floating-point belief propagation")
         axes.set_title(title, loc="left", fontsize=10)

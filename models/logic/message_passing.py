@@ -11,16 +11,16 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
-from scipy import sparse
 
 from spikerig.models.arrays import Array
 from spikerig.models.logic.factor_graph import Factor, FactorGraph
-from spikerig.models.logic.netlist import Netlist, Node, Synapse
+from spikerig.models.logic.netlist import Netlist, Node, Synapse, sources_first
 
 HOLDS = np.arange(31, 64)  # the choices of D; Loihi's delays reach 63
 LOADING_STEPS = 64  # enough to fill every hold
 # An Equality node of n inputs decides only when all agree, so a wider one would mostly hold.
 _EQUALITY_INPUTS, _PARITY_INPUTS = 3, 7
+_HELD, _BINS = 0.8, 2048  # a typical share of steps that hold, and the resolution of the spectra
 _RESOLUTION = 2**16
 
 Combine = Callable[[Sequence[Node]], Node]
@@ -38,7 +38,7 @@ class SpikingGraph:
         self.graph = copy.deepcopy(graph)
         compiler = _Compiler(graph)
         outputs = [*compiler.marginals, *(compiler.messages if messages else ())]
-        _choose_holds(compiler.netlist.needed_for(outputs), compiler.holds)
+        _choose_holds(sources_first(outputs), compiler.holds)
         self._table_rates = np.array(compiler.table_rates)
         # Without loading, a loop of hard constraints stays at rest, so its priors alone are no way to drive it.
         is_frozen = graph.has_loops() and not any(compiler.table_rates)
@@ -174,35 +174,27 @@ def _all_but_each(nodes: Sequence[Node], combine: Combine, widest: int) -> list[
     ]
 
 
-def _choose_holds(neurons: Sequence[Node], holds: dict[Node, list[Node]]) -> None:
-    """Give each holding node a D that shares no factor with those of the nodes that most influence it, or it them.
+def _choose_holds(neurons: list[Node], holds: dict[Node, list[Node]]) -> None:
+    """Give each holding node the D at whose multiples its inputs are least correlated, since that biases it.
 
-    A node's output repeats itself at multiples of its D, which would bias a later node that holds for as long.
+    A hold is a comb filter, so a linear model of each node's power spectrum predicts those correlations, down to
+    the sums and differences of earlier holds. Sources come first, and a second pass closes any loops.
     """
-    index = {node: i for i, node in enumerate(neurons)}
-    pairs = {
-        (index[node], index[s.source]) for node in neurons for s in node.synapses if s.source in index and s.delay > 0
-    }
-    reads = sparse.csr_array(
-        (np.ones(len(pairs)), np.reshape(sorted(pairs), (-1, 2)).astype(int).T), shape=(len(index),) * 2
-    )
-    reach = near = reads = sparse.diags_array(0.9 / np.maximum(reads.sum(axis=1), 1)) @ reads
-    for _ in range(16):
-        reach = reach @ reads
-        reach.data[reach.data < 0.003] = 0
-        reach.eliminate_zeros()
-        near = near + reach
-    near = (near + near.T).tocsr()
-    # Two holds meet again after this many turns of the longer, by when little of the first is left.
-    clash = 0.7 ** (np.minimum.outer(HOLDS, HOLDS) / np.gcd.outer(HOLDS, HOLDS) - 1)
-    chosen = np.zeros((len(index), len(HOLDS)))
-    holders = [node for node in neurons if node in holds]
-    for node in holders * 3:
-        i = index[node]
-        row = slice(near.indptr[i], near.indptr[i + 1])
-        chosen[i] = 0
-        chosen[i, (near.data[row] @ chosen[near.indices[row]] @ clash).argmin()] = 1
-    for node in holders:
-        hold = int(HOLDS[chosen[index[node]].argmax()])
+    frequencies = (np.arange(_BINS) + 0.5) * np.pi / _BINS
+    combs = 1 / np.abs(1 - _HELD * np.exp(1j * np.outer(HOLDS, frequencies))) ** 2
+    combs = (combs / combs.mean(axis=1, keepdims=True)).astype(np.float32)
+    white, chosen = np.ones(_BINS, np.float32), {}
+    spectra: dict[Node, Array] = {}
+    for turn, node in enumerate(neurons * 2):
+        inherited = [spectra[s.source] for s in node.synapses if s.delay > 0 and s.source in spectra]
+        spectrum = sum(inherited, 0 * white) / len(inherited) if inherited else white
+        if node in holds:
+            choices = np.roll(np.arange(len(HOLDS)), 7 * turn)  # among equals, nodes that meet later should differ
+            chosen[node] = best = choices[(combs @ spectrum)[choices].round(1).argmin()]
+            spectrum = combs[best] * (1 + (spectrum - 1) * (1 - _HELD) / (1 + _HELD))
+        spectra[node] = spectrum / spectrum.mean()
+    for node, best in chosen.items():
         for reader in holds[node]:
-            reader.synapses[:] = [s._replace(delay=s.delay + hold) if s.delay <= 0 else s for s in reader.synapses]
+            reader.synapses[:] = [
+                s._replace(delay=s.delay + int(HOLDS[best])) if s.delay <= 0 else s for s in reader.synapses
+            ]

@@ -31,6 +31,19 @@ class Node:
     synapses: list[Synapse] = field(default_factory=list)
 
 
+def sources_first(outputs: Iterable[Node]) -> list[Node]:
+    """Return the neurons on which `outputs` depend, each after its sources as far as cycles allow."""
+    order, seen, stack = [], set(), [(node, False) for node in outputs]
+    while stack:
+        node, is_ready = stack.pop()
+        if is_ready:
+            order.append(node)
+        elif node.synapses and node not in seen:
+            seen.add(node)
+            stack += [(node, True), *((synapse.source, False) for synapse in node.synapses)]
+    return order
+
+
 class Netlist:
     """Input lines and neurons. A neuron takes no delay only from nodes that were added before it."""
 
@@ -53,15 +66,6 @@ class Netlist:
         pairs = [self.neuron(k, [Synapse(x, 1, delay) for x in sources]) for k in range(2, len(sources) + 1, 2)]
         return self.neuron(1, [*(Synapse(x, 1, 2 * delay) for x in sources), *(Synapse(x, -2, delay) for x in pairs)])
 
-    def needed_for(self, outputs: Iterable[Node]) -> list[Node]:
-        """Return the neurons on which `outputs` depend."""
-        needed, unvisited = set(), list(outputs)
-        while unvisited:
-            if (node := unvisited.pop()) not in needed:
-                needed.add(node)
-                unvisited += [synapse.source for synapse in node.synapses]
-        return [node for node in self.neurons if node in needed]
-
     def compile(self, outputs: Sequence[Node], rates: Sequence[float] | None = None) -> Network:
         """Return an integer network with the port `lines`, a population for each depth, and the output `out`.
 
@@ -70,7 +74,8 @@ class Netlist:
         taps = [Node(1, [Synapse(node)]) for node in outputs]
         depth = dict.fromkeys(self.lines, 0)
         layers: dict[str, list[Node]] = defaultdict(list, lines=self.lines)
-        for node in self.needed_for(outputs):
+        needed = set(sources_first(outputs))
+        for node in (node for node in self.neurons if node in needed):
             depth[node] = 1 + max((depth[s.source] for s in node.synapses if not s.delay), default=0)
             layers[f"depth{depth[node]}"].append(node)
         layers["out"] = taps
