@@ -105,8 +105,9 @@ def _attempts(budget: int) -> Iterator[int]:
 
 
 def _priors(llr: Array, median: float) -> Array:
-    sizes = np.ma.masked_equal(np.ma.masked_invalid(np.abs(llr)), 0)  # erased and certain bits say nothing of the noise
-    scale = np.minimum(median / np.ma.median(sizes, axis=1, keepdims=True).filled(median), 1)
+    # Erased and certain bits say nothing of the noise.
+    typical = [np.median(sizes) if len(sizes := row[np.isfinite(row) & (row > 0)]) else median for row in np.abs(llr)]
+    scale = np.minimum(median / np.array(typical), 1)[:, None]
     return np.asarray(expit(-llr * scale))
 
 
@@ -116,9 +117,10 @@ def _first_codeword(code: Code, spikes: Array) -> tuple[Array, Array, Array]:
     whole_run = counts.mean(axis=1, keepdims=True) > _WINDOW / 2
     decisions = np.concatenate([counts[:, :-1] + counts[:, 1:] > _WINDOW, whole_run], axis=1)
     holds = code.is_codeword(decisions)
-    first = np.where(holds.any(axis=1), holds.argmax(axis=1), holds.shape[1] - 1)
+    converged = np.asarray(holds.any(axis=1))
+    first = np.where(converged, holds.argmax(axis=1), holds.shape[1] - 1)
     return (
         decisions[np.arange(len(first)), first],
-        holds.any(axis=1),
+        converged,
         np.minimum((first + 2) * _WINDOW, spikes.shape[1]),
     )

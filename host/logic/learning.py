@@ -77,7 +77,7 @@ def _random_neurons(rng: np.random.Generator) -> Array:
     weights = rng.normal(0, 1, (40 * _HIDDEN, 2))
     clock = 1 - (weights * rng.random(weights.shape)).sum(axis=1, keepdims=True)
     is_clear = np.abs(weights @ PATTERNS.T + clock - 1).min(axis=1) > _MARGIN
-    return np.hstack([weights, clock])[is_clear][:_HIDDEN]
+    return np.hstack([weights, clock]).compress(is_clear, axis=0)[:_HIDDEN]
 
 
 def _network(hidden: Array | None, weights: Array, thresholds: Sequence[float]) -> Network:

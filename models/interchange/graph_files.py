@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -93,14 +94,16 @@ def read_uai(path: str | os.PathLike[str]) -> FactorGraph:
 
 def read_evidence(path: str | os.PathLike[str], graph: FactorGraph) -> dict[int, int]:
     """Read one sample of evidence, with or without a count of samples in front."""
-    words, evidence = _Words(path), {}
+    words = _Words(path)
+    evidence: dict[int, int] = {}
     if not words.left:
-        return {}
-    lines = [line for line, _ in words.words]
-    # A sample is a count and that many pairs. A count of samples makes an even total, or stands over one line for each.
-    is_listed = len(set(lines)) > 2 and lines[1] > lines[0] and any(lines.count(line) % 2 for line in set(lines[1:]))
-    if words.words[0][1] != "0" and (words.left % 2 == 0 or (is_listed and len(set(lines)) < words.left)):
-        words.whole("an even number of values needs a count of samples first, which", 1, 1)
+        raise words.error("the file is empty. A file that means no evidence holds a 0.")
+    # A sample is a count and that many pairs, so a count of samples in front shows as an even total, or as
+    # several lines of an odd length under it.
+    first, *below = Counter(line for line, _ in words.words).values()
+    has_several = first == 1 and len(below) > 1 and all(n % 2 for n in below) and max(below) > 1
+    if words.left % 2 == 0 or has_several:
+        words.whole("this is truncated, or starts with a count of samples, which", 1, 1)
     for _ in range(words.whole("the number of observed variables", 0, MAX_VARIABLES)):
         variable = words.whole("an observed variable", 0, graph.n_variables - 1)
         value = words.whole(f"the value of variable {variable}", 0, 1)

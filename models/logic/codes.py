@@ -38,7 +38,8 @@ class Code:
     @cached_property
     def generator(self) -> Array:
         """A (k, length) basis of the codewords, by Gaussian elimination."""
-        rows, pivots = self.checks.astype(bool).toarray(), []
+        rows = self.checks.astype(bool).toarray()
+        pivots: list[int] = []
         for column in range(self.length):
             if len(below := np.flatnonzero(rows[len(pivots) :, column])):
                 top = len(pivots)

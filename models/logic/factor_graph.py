@@ -67,8 +67,8 @@ class FactorGraph:
                 raise InputError(f"{what} contradicts an earlier one.")
             self.priors[scope] = one / (zero + one)
         elif scope:
-            kinds = [kind for kind in ("equality", "parity") if np.array_equal(values, _table(Factor(kind, scope)))]
-            self.factors.append(Factor(kinds[0], scope) if kinds else Factor("table", scope, frozen(values)))
+            special = (f for f in (Factor("equality", scope), Factor("parity", scope)) if (_table(f) == values).all())
+            self.factors.append(next(special, Factor("table", scope, frozen(values))))
 
     def has_loops(self, evidence: Evidence | None = None) -> bool:
         """Tell whether belief propagation is only approximate. An observed variable cuts the loops through it."""

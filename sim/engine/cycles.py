@@ -39,7 +39,8 @@ class Circuit:
         """Run the steps in `signals`, and fill in the arrays of `trace`."""
         drive, *more = (layout.to_engine(signals[name], self.shapes[name]) for name in self.inputs)
         shape = (*extent(signals), self.cycle.table.shape[1])
-        out, voltages = np.zeros(shape, np.uint8), np.empty(shape if trace.voltages else (0, 0, 0))
+        out: Array = np.zeros(shape, np.uint8)
+        voltages: Array = np.empty(shape if trace.voltages else (0, 0, 0))
         drive = np.concatenate([drive, *more], axis=2) if more else drive
         neurons.recur(self.cycle, now, state, pending, drive, out, voltages)
         for recorded, computed in zip(trace, (out, voltages), strict=True):

@@ -124,8 +124,8 @@ class Simulation:
         if isinstance(kernel, neurons.Cycle):
             drive = np.concatenate([self._in_time(x) for x in drives], axis=2, dtype=np.float64)
             out = np.zeros(shape, np.result_type(*(self.program.dtypes[name] for name in names)))
-            state = self._cycle_state(names[0], kernel)
-            neurons.recur(kernel, self.now, *state, np.ascontiguousarray(drive), out, voltages)
+            state, pending = self._cycle_state(names[0], kernel)
+            neurons.recur(kernel, self.now, state, pending, np.ascontiguousarray(drive), out, voltages)
         elif kernel is None:
             out = drives[0]
         else:

@@ -31,7 +31,7 @@ def test_files_as_people_save_them_read_alike(habit, saved):
     np.testing.assert_allclose(belief_propagation(graph).marginals, [0.75, 0.625, 0.3125])
     for text in ("2\n0 1\n2 0\n", "1\n2 0 1 2 0\n", "1\n2\n0 1\n2 0\n"):
         assert read_evidence(saved(habit(text)), graph) == {0: 1, 2: 0}
-    for text in ("", "0\n", "1\n0\n"):
+    for text in ("0\n", "1\n0\n"):
         assert read_evidence(saved(habit(text)), graph) == {}
     padded = ALIST.replace("\n3\n", "\n3 0\n").replace("3 1\n2 4\n", "3 1 0\n2 4 0\n")
     for text in (ALIST, padded):
@@ -63,6 +63,7 @@ def test_a_bad_model_is_refused_with_its_line(old, new, cause, saved):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
+        ("", "empty"),
         ("1\n3 0", "line 2: an observed variable"),
         ("1\n0 2", "line 2: the value of variable 0"),
         ("2\n0 1\n0 0", "line 3: variable 0 is observed as both"),
