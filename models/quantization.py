@@ -20,8 +20,6 @@ from spikerig.models.populations import LIF, Graded, Input, Population, emits_sp
 from spikerig.models.projections import Projection
 from spikerig.models.ranges import DECAY_UNIT, STATE_MAX, Range, drive_bounds, output_range, state_range
 
-# A graded unit that feeds others keeps to this, so that their sums have room in 24 bits.
-_HIDDEN_PAYLOAD_MAX = 2**9
 _INPUT_BITS = range(8, 1, -1)
 _TOLERANCE = 1e-9
 
@@ -51,14 +49,13 @@ def quantize(
     projections: list[Projection] = []
     gains = dict.fromkeys(net.lifs, 1.0)  # of what each population emits
     ranges = dict.fromkeys(net.lifs, Range(0, 1))
-    feeding = {projection.source for projection in net.projections}
     for name in [*(n for n in net.sources_first() if n not in net.lifs), *net.lifs]:
         population: Population = net[name]
         incoming: Sequence[Projection] = ()
         if isinstance(population, Input):
             population, gains[name] = _round_input(net, name, choices, top)
         else:
-            layer = _Layer(population, net.incoming[name], gains, ranges, top, clip.get(name), name in feeding)
+            layer = _Layer(population, net.incoming[name], gains, ranges, top, clip.get(name), _room(net, name))
             population, incoming = layer.fit(name)
             gains.setdefault(name, population.gain)
         populations[name] = population
@@ -89,13 +86,23 @@ def _round_input(net: Network, name: str, choices: Sequence[int], top: int) -> t
         total = 0 if port.counts else len(outgoing) * (4 / (2**bits - 1)) ** 2
         for p in outgoing:
             try:
-                _, (rounded,) = _Layer(net.neurons[p.target], [p], {name: gain}, ranges, top, None, False).fit(p.target)
+                _, (rounded,) = _Layer(
+                    net.neurons[p.target], [p], {name: gain}, ranges, top, None, _room(net, p.target)
+                ).fit(p.target)
             except UnsupportedError:
                 return math.inf
             total += 1 / float(np.mean(rounded.weight.astype(float) ** 2))
         return total
 
     return scaled(choices[0] if port.kind == "spikes" or len(choices) == 1 else min(choices, key=squared_error))
+
+
+def _room(net: Network, name: str) -> int:
+    """How large a population's state may get. A graded unit leaves room in 24 bits for the sums that it enters."""
+    outgoing = [p for p in net.projections if p.source == name]
+    if name in net.lifs or not outgoing:
+        return STATE_MAX
+    return 2**13 if all(np.ptp(np.abs(p.weight)) == 0 for p in outgoing if p.weight.size) else 2**9
 
 
 def _input_gain(port: Input, levels: int) -> float:
@@ -117,10 +124,10 @@ class _Layer:
         ranges: Mapping[str, Range],
         top: int,
         clip: float | None,
-        feeds_others: bool,
+        room: int,
     ) -> None:
         self.population = _on_decay_grid(population) if isinstance(population, LIF) else population
-        self.incoming, self.ranges, self.top, self.feeds_others = incoming, ranges, top, feeds_others
+        self.incoming, self.ranges, self.top, self.room = incoming, ranges, top, room
         self.base = chips.WEIGHT_EXPONENT if isinstance(population, LIF) else 0
         # The float drive that one integer unit from the source causes, for a weight of 1.
         self.units = [2.0**p.exponent / gains[p.source] for p in incoming]
@@ -131,15 +138,17 @@ class _Layer:
     def fit(self, name: str) -> tuple[LIF | Graded, list[Projection]]:
         """Round at the finest gain at which nothing can overflow."""
         gain = min(self._finest_gain(), self._largest_gain())
+        least_exact = 2**self.base / self.step if self.step else 0
         while True:
             if self.step and (multiple := math.floor(gain * self.step / 2**self.base + _TOLERANCE)):
                 gain = multiple * 2**self.base / self.step
             population, incoming = self._round_population(gain), self._round_weights(gain)
             reach = state_range(population, drive_bounds(population.shape, incoming, self.ranges))
-            limit = _HIDDEN_PAYLOAD_MAX if self._is_hidden_sum(gain) else STATE_MAX
+            is_least_exact = math.isclose(gain, least_exact)  # it is better to be exact than to leave room
+            limit = STATE_MAX if is_least_exact else self.room
             if reach.magnitude <= limit:
                 break
-            gain *= min(limit / reach.magnitude, 0.99)
+            gain = max(gain * min(limit / reach.magnitude, 0.99), least_exact if gain > least_exact * 1.5 else 0)
         if any(self.peaks) and not any(p.weight.any() for p in incoming) and any(p.weight.any() for p in self.incoming):
             raise UnsupportedError(
                 f"Every weight into '{name}' rounds to zero at the largest scale at which its threshold, its "
@@ -148,12 +157,6 @@ class _Layer:
         if isinstance(population, LIF) and not chips.can_forget(population, reach):
             population = replace(population, voltage_decay=np.maximum(population.voltage_decay, 1 / DECAY_UNIT))
         return population, incoming
-
-    def _is_hidden_sum(self, gain: float) -> bool:
-        return isinstance(self.population, Graded) and self.feeds_others and not self._is_exact(gain)
-
-    def _is_exact(self, gain: float) -> bool:
-        return self.step is not None and gain * self.step >= 2**self.base * (1 - _TOLERANCE)
 
     def _is_memoryless(self) -> bool:
         p = self.population

@@ -40,7 +40,7 @@ def by_port(net: Network, inputs: Inputs) -> dict[str, Array]:
         raise InputError(f"The network takes one array for each of its inputs, by name: {', '.join(net.inputs)}.")
     try:
         return {name: np.asarray(named[name]) for name in net.inputs}
-    except ValueError as error:
+    except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"The input is not an array: {error}") from None
 
 

@@ -74,7 +74,7 @@ def test_the_plug_in_is_found_by_its_entry_point_and_qualifies(tmp_path):
     assert done.stdout.count("spike-exact") >= 30
 
 
-@pytest.mark.parametrize("page", ["semantics.md", "conformance.md"])
+@pytest.mark.parametrize("page", ["semantics.md", "conformance.md", "logic.md"])
 def test_a_pages_python_runs(page, tmp_path, monkeypatch, needs):
     needs("nest")
     monkeypatch.chdir(tmp_path)

@@ -264,6 +264,8 @@ class _Session:
 
 def _as_lif(node: Any, shape: tuple[int, ...]) -> tuple[LIF, float]:
     """Return the neurons, and the factor on their input. SpikingJelly's rest at v_reset becomes zero."""
+    if not math.isfinite(node.v_threshold):
+        raise UnsupportedError("its threshold is infinite. To read out a sum, end the model with the layer before it")
     if isinstance(node, neuron.IFNode):
         leak = 0.0
     else:

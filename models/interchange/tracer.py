@@ -46,6 +46,7 @@ _BLANKS = {
     "new_empty",
     "new_full",
     "new_ones",
+    "new_tensor",
     "new_zeros",
     "ones_like",
     "zeros_like",

@@ -150,6 +150,15 @@ def test_the_event_camera_model_is_spike_exact_on_lava():
     assert max(net.ranges[name].high for name in net.neurons if name.endswith("pool.0")) == 4  # not 2 * 4**3
 
 
+def test_max_pooling_of_currents_survives_quantising():
+    module = nn.Sequential(nn.Conv2d(1, 4, 3), nn.MaxPool2d(3, 2, 1), neuron.IFNode(0.5))
+    x = torch.rand(16, 1, 8, 8)
+    net = spikerig.from_torch(module, x, steps=T)
+    expected = run_module(module, x, T)
+    assert 0.1 < expected.mean() < 0.9
+    assert (spikerig.run(spikerig.quantize(net), x).output != expected).mean() < 0.02
+
+
 class OwnNeuron(neuron.LIFNode):
     pass
 
@@ -164,6 +173,7 @@ class Sign(nn.Module):
     [
         (OwnNeuron(), r"'2' \(OwnNeuron\)"),
         (neuron.QIFNode(), r"'2' \(QIFNode\)"),
+        (neuron.IFNode(float("inf")), "threshold is infinite"),
         (nn.GELU(), r"'2' \(GELU\).*'gelu'"),
         (Sign(), r"'2' \(Sign\).*'gt'"),
         (nn.LayerNorm(4), r"'2' \(LayerNorm\)"),
