@@ -79,10 +79,11 @@ class Run:
         """Return the integer network that the run ended on, or quantise it anew for another chip or width."""
         if chip in (None, "loihi2") and bits in (None, self.record.bits):
             return snn.read(self.folder / "model.snn")
+        bits = self.record.bits if bits is None else bits
         return quantize(
             self.float_network(),
             chip or "loihi2",
-            bits or self.record.bits,
+            bits,
             input_bits=INPUT_BITS,
             clip=self.record.clip,
         )

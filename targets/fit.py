@@ -94,21 +94,26 @@ def _place(net: Network, name: str, chip: Chip, fan_out: float) -> tuple[Placeme
     def n_cores(tile: Shape) -> int:
         return math.prod(math.ceil(n / size) for n, size in zip(shape, tile, strict=True))
 
-    def tightest(tile: Shape) -> tuple[str, int, int]:
+    def demands(tile: Shape) -> list[tuple[str, int, int]]:
         n = math.prod(tile)
         memory = n * chip.neuron_bytes + sum(_weight_bytes(p, tile) for p in net.incoming[name])
         limits = [("neurons", n, chip.neurons), ("bytes of memory", memory, chip.memory)]
         if chip.axons:
             limits.append(("input axons", sum(_sources_read(net, name, tile).values()), chip.axons))
             limits.append(("output axons", math.ceil(n * fan_out), chip.axons))
-        return max(limits, key=lambda limit: limit[1] / limit[2])
+        return limits
 
-    tiles = sorted(itertools.product(*map(_sizes, shape)), key=lambda tile: (n_cores(tile), -tile[0], sum(tile)))
-    small = (tile for tile in tiles if math.prod(tile) <= chip.neurons)
-    tile = next((tile for tile in small if (limit := tightest(tile))[1] <= limit[2]), None)
-    if tile is None:  # one neuron is too much, so count the cores that the other limits would take
-        tile = min(tiles, key=lambda tile: (tightest(tile)[1] / tightest(tile)[2], n_cores(tile)))
-    return Placement(name, n_cores(tile), *tightest(tile)), tile
+    # A limit that one neuron passes is reported, and the cores are counted by the others.
+    hopeless = [limit for limit in demands((1, 1, 1)) if limit[1] > limit[2]]
+    waived = {limit for limit, _, _ in hopeless}
+    tiles = (tile for tile in itertools.product(*map(_sizes, shape)) if math.prod(tile) <= chip.neurons)
+    tile = next(
+        tile
+        for tile in sorted(tiles, key=lambda tile: (n_cores(tile), -tile[0], sum(tile)))
+        if all(needed <= allowed or limit in waived for limit, needed, allowed in demands(tile))
+    )
+    tightest = max(hopeless or demands(tile), key=lambda limit: limit[1] / limit[2])
+    return Placement(name, n_cores(tile), *tightest), tile
 
 
 def _grid(shape: Shape) -> Shape:

@@ -45,6 +45,15 @@ def test_evaluation_mode_is_the_exported_network(model, join, kind, steps):
     np.testing.assert_allclose(module(torch.tensor(x)).numpy(), logits, rtol=1e-5)
 
 
+@pytest.mark.parametrize("kind", ["if", "lif"])
+def test_a_layer_trains_alike_on_spikingjellys_own_neurons_as_on_cuda(kind):
+    layer, x = sew(neuron=kind).stem.train(), torch.randn(1, 4, 7, 10, 2, generator=torch.Generator().manual_seed(0))
+    fused = layer(x, None)
+    for _ in range(2):  # float64 takes the path that CUDA does, and must leave no state behind
+        assert torch.equal(layer.double()(x.double(), None).float(), fused)
+    assert fused.any()
+
+
 @pytest.mark.parametrize("bits", [3, 8])
 def test_training_on_the_grid_uses_the_weights_that_the_chip_will(bits):
     module = sew()

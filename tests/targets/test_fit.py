@@ -35,6 +35,13 @@ def test_a_neuron_with_too_many_inputs_names_the_limit_and_the_layer():
     assert fit(layer(5000, 3), CHIPS["loihi2"]).fits
 
 
+def test_a_wide_convolution_is_held_to_one_neurons_own_needs():
+    conv = Conv("in", "out", np.ones((512, 512, 3, 3), np.int16), padding=1)
+    result = fit(Network({"in": Input((512, 4, 4)), "out": LIF((512, 4, 4))}, [conv], "out"), CHIPS["loihi1"])
+    assert result.obstacles == ["one neuron of 'out' needs 4,608 input axons, and a core has 4,096"]
+    assert 18 <= result.cores <= 20  # the kernel alone fills 18
+
+
 def test_a_wide_fan_out_spreads_its_source_over_more_cores():
     populations = {"in": Input(1024), "source": LIF(1024), "out": LIF(1024)}
     net = Network(populations, [OneToOne("in", "source"), Dense("source", "out", np.ones((1024, 1024)))], "out")
