@@ -24,7 +24,7 @@ lint: install
 	$(BIN)/lint-imports
 
 fuzz: install
-	SPIKERIG_FUZZ=1000 $(BIN)/python -m pytest tests/sim/test_random_networks.py --hypothesis-show-statistics
+	SPIKERIG_FUZZ=1000 $(BIN)/python -m pytest tests/sim/test_random_networks.py --capture=no
 
 bench: install
 	$(BIN)/python benchmarks/inference.py

@@ -1,10 +1,11 @@
 """Random networks from the whole IR, on every backend. `make fuzz` runs many more."""
 
 import os
+from collections import Counter
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, assume, event, given, seed, settings
+from hypothesis import HealthCheck, assume, given, seed, settings
 from hypothesis import strategies as st
 from networks import random_network
 
@@ -22,6 +23,8 @@ def test_every_backend_agrees_with_the_engine(name, needs):
         max(N_NETWORKS // 10, 6) if name == "lava" else N_NETWORKS,
     )
 
+    verdicts = {}
+
     @seed(2024)
     @settings(max_examples=n_networks, deadline=None, database=None, suppress_health_check=list(HealthCheck))
     @given(st.integers(0, 2**32))
@@ -36,7 +39,9 @@ def test_every_backend_agrees_with_the_engine(name, needs):
         inputs = random_inputs(net, rng.integers(1, 4), draw)["in"][:, : rng.integers(1, 30)]
         (result,) = spikerig.conform(net, inputs, backend, voltages=True).results
         assume(result.verdict not in ("silent", "skipped"))  # neither counts as one of the networks
-        event(f"{'integer' if net.integer else 'float'}, {result.verdict}")
         assert result.passed, result
+        verdicts[net.digest] = f"{'integer' if net.integer else 'float'} {result.verdict}"
 
     check()
+    assert len(verdicts) >= n_networks
+    print(f"\n{name}: {dict(Counter(verdicts.values()))}")
