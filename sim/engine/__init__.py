@@ -19,7 +19,7 @@ from spikerig.sim import progress
 from spikerig.sim.backend import Backend, Link, Trace, empty_trace
 from spikerig.sim.engine import onednn
 from spikerig.sim.engine.program import Program, Simulation
-from spikerig.sim.engine.synapses import Synapses
+from spikerig.sim.engine.synapses import Gather, Synapses
 from spikerig.sim.signals import Signals, extent, signal_dtype
 
 _CHUNK = 2**20  # neuron-steps of the widest layer in one piece of work: enough to hide Python, and still cached
@@ -102,7 +102,8 @@ def _pool(pid: int) -> ThreadPoolExecutor:
 
 def _spread_rows(synapses: Synapses, x: Array, drive: Array) -> None:
     """Share one sample's steps among the threads."""
-    n_parts = min(config.NUMBA_NUM_THREADS, len(x)) if drive.size >= _WORTH_A_THREAD else 1
+    is_heavy = isinstance(synapses, Gather) and drive.size >= _WORTH_A_THREAD
+    n_parts = min(config.NUMBA_NUM_THREADS, len(x)) if is_heavy else 1
     parts = [slice(i * len(x) // n_parts, (i + 1) * len(x) // n_parts) for i in range(n_parts)]
     others = [_pool(os.getpid()).submit(synapses, x[rows], drive[rows]) for rows in parts[1:]]
     synapses(x[parts[0]], drive[parts[0]])

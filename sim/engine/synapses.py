@@ -33,10 +33,10 @@ def compile_projection(net: Network, projection: Projection) -> Synapses:
         return partial(_scale, np.int32(weight) if net.integer else float(weight))
     if isinstance(projection, Dense):
         weights = projection.weight[layout.order(target)][:, layout.order(source)]
-        return _Gather(net, projection, weights, np.array([[[0, 1, 0]]], np.int32), weights.shape[1])
+        return Gather(net, projection, weights, np.array([[[0, 1, 0]]], np.int32), weights.shape[1])
     if isinstance(projection, Conv) and projection.groups == 1:
         weights = projection.weight.transpose(0, 2, 3, 1).reshape(target[0], -1)
-        return _Gather(net, projection, weights, _runs(projection, source), source[0])
+        return Gather(net, projection, weights, _runs(projection, source), source[0])
     matrix = layout.fan_out(net, projection)
     weights = matrix.data.astype(np.int32 if net.integer else np.float64)
     return partial(_scatter, matrix.indptr.astype(np.int64), matrix.indices.astype(np.uint32), weights)
@@ -57,7 +57,7 @@ def _runs(conv: Conv, source: tuple[int, ...]) -> Array:
     return np.stack([first, first + inside.sum(axis=2), shift], axis=2).astype(np.int32)
 
 
-class _Gather:
+class Gather:
     """A convolution, or a dense layer as a convolution of one pixel: each event adds one row of weights."""
 
     def __init__(self, net: Network, projection: Projection, weights: Array, runs: Array, channels: int) -> None:
