@@ -18,7 +18,7 @@ from spikerig.sim.backend import Backend, find_backend, run
 _LENGTHS = (4096, 16_384, 65_536, 262_144)
 _MAX_NEURON_STEPS = 4e9
 _PRECISE, _TRUSTED = 0.005, 0.02  # half-widths of an interval
-_STREAM_BYTES = 2**27
+_STREAM_BYTES, _MAX_CHAIN_BYTES = 2**27, 2**31
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def infer(
     affordable = [length for length in _LENGTHS if length * chains * size <= _MAX_NEURON_STEPS] or _LENGTHS[:1]
     # A simulator or a link takes hundreds of times as long for a step, so there a longer run must be asked for.
     default = affordable if backend.name == "engine" else _LENGTHS[:1]
-    for length in default if steps is None else [as_count(steps, "steps", 8, 10**8)]:
+    for length in default if steps is None else [as_count(steps, "steps", 8, _MAX_CHAIN_BYTES // size)]:
         early, late = np.concatenate(
             list(map(_rates, spike_batches(compiled, priors, length, backend, rng, starts))), axis=1
         )

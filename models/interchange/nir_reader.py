@@ -5,26 +5,21 @@ from __future__ import annotations
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import h5py
 import nir
 import numpy as np
-from nir.serialization import hdf2dict
 
 from spikerig.models.arrays import Array, Shape, as_finite, as_shape, is_whole
 from spikerig.models.errors import InputError, UnsupportedError
-from spikerig.models.files import existing_file
 from spikerig.models.interchange.builder import Builder, Signal, window
+from spikerig.models.interchange.nir_graph import Graph, at_node, read_tree
 from spikerig.models.network import Network
 from spikerig.models.populations import LIF, Graded, Input
 from spikerig.models.projections import MAX_DELAY, Conv, OneToOne, Projection
 
-MAX_BYTES = 2**31
-MAX_NODES = 2000
 _NEURONS = (nir.IF, nir.LIF, nir.CubaLIF, nir.Threshold, nir.I, nir.LI, nir.CubaLI)
 
 
@@ -39,9 +34,9 @@ def check_dt(dt: float | None) -> float:
 
 def read(path: str | os.PathLike[str], dt: float | None, input_range: tuple[float, float] | None = None) -> Network:
     """Read a `.nir` file. Its inputs take spikes, or values within `input_range`."""
-    dt, tree = check_dt(dt), _read_tree(path)
+    dt, tree = check_dt(dt), read_tree(path)
     try:
-        graph = _Graph(tree)
+        graph = Graph(tree)
         extras = json.loads(tree.get("metadata", {}).get("spikerig", "{}"))
         net = _Lowering(graph, dt, input_range, extras.get("inputs", {})).network()
         net = replace(net, steps=extras.get("steps"), classes=extras.get("classes", ()))
@@ -52,93 +47,6 @@ def read(path: str | os.PathLike[str], dt: float | None, input_range: tuple[floa
         raise InputError(f"{path} is not a whole NIR graph ({error!r}).") from None
 
 
-def _read_tree(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Read the file as nested dictionaries, once its declared sizes are known to be sane."""
-
-    def measure(group: h5py.Group, depth: int) -> Iterator[tuple[str, int]]:
-        for key in group:
-            if depth > 32 or not isinstance(group.get(key, getlink=True), h5py.HardLink):
-                raise InputError(f"{path}: '{group.name}/{key}' links elsewhere, or is nested too deeply.")
-            item = group[key]
-            if isinstance(item, h5py.Group):
-                yield from measure(item, depth + 1)
-            elif item.external or item.is_virtual:
-                raise InputError(f"{path}: '{item.name}' keeps its data in another file.")
-            yield (
-                item.name,
-                0 if isinstance(item, h5py.Group) else math.prod(item.shape or ()) * item.dtype.itemsize,
-            )
-
-    try:
-        with h5py.File(existing_file(path), "r") as file:
-            total = 0
-            for count, (name, n_bytes) in enumerate(measure(file["node"], 0)):
-                if (total := total + n_bytes) > MAX_BYTES or count > 20 * MAX_NODES:
-                    raise InputError(f"{path}: with '{name}', it passes the limit of 2 GB and {MAX_NODES:,} nodes.")
-            tree: dict[str, Any] = hdf2dict(file["node"])
-            return tree
-    except (OSError, KeyError, RuntimeError, UnicodeDecodeError, AttributeError):
-        raise InputError(f"{path} is truncated, or is not a NIR file.") from None
-
-
-@contextmanager
-def _at(name: str) -> Iterator[None]:
-    """Name the node in whatever goes wrong with it."""
-    try:
-        yield
-    except InputError as error:
-        raise error if str(error).startswith("Node '") else type(error)(f"Node '{name}': {error}") from None
-    except (AssertionError, AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
-        raise InputError(f"Node '{name}' is malformed ({str(error) or type(error).__name__}).") from None
-
-
-class _Graph:
-    """A graph with its nested graphs unfolded, their nodes named `outer.inner`."""
-
-    def __init__(self, tree: Mapping[str, Any]) -> None:
-        self.nodes: dict[str, Any] = {}
-        self.sources: dict[str, list[str]] = {}
-        self.inputs, self.outputs = self._unfold(tree, "")
-        if not self.inputs or len(self.outputs) != 1:
-            found = ", ".join(f"'{name}'" for name in self.outputs) or "none"
-            raise UnsupportedError(f"The graph needs an Input node and exactly one Output node. Outputs: {found}.")
-
-    def _unfold(self, tree: Mapping[str, Any], prefix: str) -> tuple[list[str], list[str]]:
-        ports: dict[str, tuple[list[str], list[str]]] = {}  # where edges enter and leave each node
-        for key, entry in tree["nodes"].items():
-            name = prefix + key
-            with _at(name):
-                if entry["type"] == "NIRGraph":
-                    ports[key] = inner = self._unfold(entry, f"{name}.")
-                    ports |= {port.removeprefix(prefix): ([port], [port]) for side in inner for port in side}
-                    continue
-                if not hasattr(nir.ir, entry["type"]):
-                    raise UnsupportedError(f"its type, {entry['type']}, is not supported.")
-                if name in self.nodes or len(self.nodes) >= MAX_NODES:
-                    raise InputError(f"its name is taken, or the graph has over {MAX_NODES:,} nodes.")
-                self.nodes[name], self.sources[name], ports[key] = (
-                    nir.dict2NIRNode(entry),
-                    [],
-                    ([name], [name]),
-                )
-        for edge in tree["edges"]:
-            source, target = (end.decode() if isinstance(end, bytes) else str(end) for end in edge)
-            for end, side in ((source, 1), (target, 0)):
-                if len(ports.get(end, ([], []))[side]) != 1:
-                    fault = "has no single port to connect to" if end in ports else "does not exist"
-                    known = ", ".join(prefix + key for key in tree["nodes"])
-                    raise InputError(
-                        f"Node '{prefix}{end}' is named by an edge, but {fault}. The nodes there are: {known}."
-                    )
-            if ports[source][1][0] in (sources := self.sources[ports[target][0][0]]):
-                raise InputError(f"Node '{prefix}{target}' has two edges from '{prefix}{source}'.")
-            sources.append(ports[source][1][0])
-        inputs, outputs = (
-            [prefix + k for k, entry in tree["nodes"].items() if entry["type"] == t] for t in ("Input", "Output")
-        )
-        return inputs, outputs
-
-
 class _LoopError(Exception):
     """A node's value was asked for while it was being worked out."""
 
@@ -147,14 +55,14 @@ class _Lowering:
     """Works out the signal at each node. A neuron's does not wait for its input, which lets cycles close."""
 
     def __init__(
-        self, graph: _Graph, dt: float, input_range: tuple[float, float] | None, ports: Mapping[str, Any]
+        self, graph: Graph, dt: float, input_range: tuple[float, float] | None, ports: Mapping[str, Any]
     ) -> None:
         self.graph, self.dt, self.builder = graph, dt, Builder()
         self.signals: dict[str, Signal] = {}
         self.entries: dict[str, tuple[str, Array]] = {}  # for each neuron node, what takes its input, and the gain
         self.visiting: set[str] = set()
         for name in graph.inputs:
-            with _at(name):
+            with at_node(name):
                 if graph.sources[name]:
                     raise InputError("an edge ends at this input.")
                 port = (
@@ -176,7 +84,7 @@ class _Lowering:
                 f"Node '{loop}' is on a cycle with no delay: no neuron in it holds a value for a step."
             ) from None
         for name, (population, gain) in self.entries.items():
-            with _at(name):
+            with at_node(name):
                 drive = self.builder.reshape(self._arriving(name), self.builder.populations[population].shape)
                 self.builder.feed(population, self.builder.scale(drive, gain))
         (name,) = self.graph.outputs
@@ -199,7 +107,7 @@ class _Lowering:
                 raise _LoopError(name)
             self.visiting.add(name)
             try:
-                with _at(name):
+                with at_node(name):
                     node = self.graph.nodes[name]
                     is_neuron = isinstance(node, _NEURONS)
                     self.signals[name] = (

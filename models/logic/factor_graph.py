@@ -14,7 +14,7 @@ from scipy.sparse.csgraph import connected_components
 from spikerig.models.arrays import Array, as_count, as_finite, frozen
 from spikerig.models.errors import InputError
 
-MAX_VARIABLES = 100_000
+MAX_VARIABLES = 20_000
 MAX_TABLE_VARIABLES = 8  # a table takes a neuron and an input line for each entry, in each direction
 
 Evidence = Mapping[int, int]

@@ -13,9 +13,11 @@ from functools import partial
 import numpy as np
 
 from spikerig.models.arrays import Array
+from spikerig.models.errors import InputError
 from spikerig.models.logic.factor_graph import Factor, FactorGraph
 from spikerig.models.logic.netlist import Netlist, Node, Synapse, sources_first
 
+MAX_NEURONS = 300_000
 HOLDS = np.arange(31, 64)  # the choices of D; Loihi's delays reach 63
 LOADING_STEPS = 64  # enough to fill every hold
 # An Equality node of n inputs decides only when all agree, so a wider one would mostly hold.
@@ -35,6 +37,9 @@ class SpikingGraph:
     """
 
     def __init__(self, graph: FactorGraph, messages: bool = False) -> None:
+        size = sum(len(f.variables) * (6 if f.table is None else 2 + f.table.size) for f in graph.factors)
+        if size > MAX_NEURONS:
+            raise InputError(f"This graph would take about {size:,} neurons, and the limit is {MAX_NEURONS:,}.")
         self.graph = copy.deepcopy(graph)
         compiler = _Compiler(graph)
         outputs = [*compiler.marginals, *(compiler.messages if messages else ())]

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
+from scipy.cluster.hierarchy import DisjointSet
 
 from spikerig.models import chips
 from spikerig.models.arrays import Array, Shape
@@ -110,6 +111,10 @@ def lower(net: Network, record: Sequence[str], period: int | None, unrolled: Col
         name, delay = f"{p} ({i})", timing.latency(p) - 1
         plan.processes.append({"name": name, **_synapses(net, p, delay, own_delays, p in unrolled)})
         plan.wires += [(p.source, name), (name, p.target)]
+    for source, target in _ties(net):
+        nothing = sparse.csr_array((net[target].size, net[source].size), dtype=np.int32 if net.integer else float)
+        plan.processes.append({"name": f"tie to {target}", "kind": "Sparse", "args": {"weights": nothing}})
+        plan.wires += [(source, f"tie to {target}"), (f"tie to {target}", target)]
     plan.inputs = [
         {
             "name": name,
@@ -196,6 +201,16 @@ def _neurons(net: Network, p: LIF | Graded, period: int | None, start: int) -> d
 def _late(var: str, period: int | None, start: int) -> dict[str, Any]:
     """Without a periodic reset, a bias stays off until its population's first step."""
     return {"late": {"var": var, "step": start}} if start and not period else {}
+
+
+def _ties(net: Network) -> Iterator[tuple[str, str]]:
+    """Pair up parts that no synapse joins. Lava's compiler would silently drop them, so empty ones must."""
+    parts = DisjointSet(net.populations)
+    for p in net.projections:
+        if p.weight.any():
+            parts.merge(p.source, p.target)
+    first, *others = net.neurons
+    return ((first, name) for name in others if parts.merge(first, name))
 
 
 def _bundles(net: Network) -> Iterator[tuple[Projection, Sparse | None]]:

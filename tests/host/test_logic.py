@@ -100,6 +100,16 @@ def test_messages_that_hardly_ever_agree_are_not_trusted():
     assert all(abs(p - 0.99) < 0.02 or i in result.unsettled for i, p in enumerate(result.marginals))
 
 
+def test_a_graph_or_a_run_past_the_limit_is_refused():
+    graph = FactorGraph(8)
+    with pytest.raises(InputError, match="steps must be"):
+        infer(graph, steps=10**9)
+    for _ in range(200):
+        graph.add_table(range(8), np.arange(1, 257))
+    with pytest.raises(InputError, match="limit is 300,000"):
+        infer(graph)
+
+
 def test_contradictory_evidence_names_its_variable():
     graph = FactorGraph(4)
     graph.add_equality([0, 1])

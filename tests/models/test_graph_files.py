@@ -52,7 +52,7 @@ def test_files_as_people_save_them_read_alike(habit, saved):
         ("0.25", "1e999", "line 10: .*infinite"),
         ("0.5 0.5\n", "0.5", "line 18: the file ends before a value of table 2"),
         ("0.5 0.5\n", "0.5 0.5 7", "line 18: '7' follows the last table"),
-        ("3\n2 2 2", "99999999999\n2 2 2", "line 2: .*1 to 100000"),
+        ("3\n2 2 2", "99999999999\n2 2 2", "line 2: .*1 to 20000"),
     ],
 )
 def test_a_bad_model_is_refused_with_its_line(old, new, cause, saved):

@@ -152,6 +152,16 @@ def test_the_oracles_agree_on_sew_resnets(join, kind, on_nest, needs):
     assert spikerig.conform(module.float_network(), x, "nest").results[0].verdict == "spike-exact"
 
 
+@pytest.mark.parametrize("name", ["lava", "brian2", "nest", "onnx"])
+def test_several_ports_an_idle_one_and_neurons_with_no_input(name, needs):
+    ports = {"a": Input(3), "b": Input((1, 3), kind="values", low=-2, high=2), "idle": Input(2)}
+    populations = {"clock": LIF(3, voltage_bias=0.4), "stray": LIF(1, voltage_bias=0.6), "out": LIF(3), **ports}
+    projections = [OneToOne("a", "out", 0.6), OneToOne("b", "out", 0.3), OneToOne("clock", "out", -0.5)]
+    net = Network(populations, projections, "out")
+    for each in [spikerig.quantize(net), *[net] * (name != "onnx")]:
+        assert assert_conforms(each, None, needs(name)).results[0].neurons_compared == 7
+
+
 def test_a_network_too_big_for_an_oracle_is_sampled_and_says_so():
     class Small(Brian2):
         max_synapses = 2000
@@ -254,3 +264,9 @@ def test_the_suite_names_the_rule_that_a_backend_breaks():
     failed = [result.backend for result in report.results if not result.passed]
     assert len(failed) == 3
     assert all("refractory" in name for name in failed)
+
+
+@pytest.mark.parametrize("name", ["lava", "brian2", "nest", "onnx"])
+def test_a_network_that_ignores_its_input(name, needs):
+    net = Network({"in": Input(2), "out": LIF(2, voltage_bias=[0.4, 0.7])}, [OneToOne("in", "out", 0)], "out")
+    assert assert_conforms(spikerig.quantize(net), np.zeros((2, 5, 2)), needs(name)).results[0].spikes_compared == 6

@@ -13,7 +13,7 @@ import pytest
 from networks import chain, images, sew, spikes
 
 import spikerig
-from spikerig import TargetError, UnsupportedError
+from spikerig import LIF, Conv, Input, Network, OneToOne, TargetError, UnsupportedError
 from spikerig.targets import lava
 from spikerig.targets.lava import environment, plan, session
 
@@ -28,6 +28,15 @@ def test_each_join_is_spike_exact_on_non_square_images(join, kind, monkeypatch):
     assert report.results[0].verdict == "spike-exact", report
     assert report.results[0].neurons_compared == report.neurons
     assert not report.notes
+
+
+def test_a_recurrent_convolution_does_not_hang(monkeypatch):
+    monkeypatch.setattr(lava, "_to_unroll", lambda net, n_steps: [])
+    shape, kernel = (2, 4, 5), np.random.default_rng(0).normal(0, 0.4, (2, 2, 3, 3))
+    projections = [OneToOne("in", "out", 0.7), Conv("out", "out", kernel, padding=1, delay=1)]
+    net = spikerig.quantize(Network({"in": Input(shape), "out": LIF(shape)}, projections, "out"))
+    assert "Conv" in [process["kind"] for process in plan.lower(net, ["out"], None).processes]
+    assert spikerig.conform(net, spikes(net), ["lava", "brian2", "onnx"]).conforms
 
 
 def test_a_deep_net_runs_in_stages_within_1024_descriptors(tmp_path):
