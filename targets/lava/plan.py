@@ -104,8 +104,8 @@ def lower(net: Network, record: Sequence[str], period: int | None, unrolled: Col
         bias = population.bias if isinstance(population, Graded) else population.current_bias
         if bias.any():  # stock neurons have no such bias, so it comes as a constant input
             data = _spell_out(net, bias / _unit(net, name), population.shape)[..., None]
-            source = {"kind": "RingBuffer", "args": {"data": data}, **_late("data", period, start)}
-            plan.processes.append({"name": f"bias of {name}", **source})
+            constant = {"kind": "RingBuffer", "args": {"data": data}, **_late("data", period, start)}
+            plan.processes.append({"name": f"bias of {name}", **constant})
             plan.wires.append((f"bias of {name}", name))
     for i, (p, own_delays) in enumerate(_bundles(net)):
         name, delay = f"{p} ({i})", timing.latency(p) - 1
