@@ -33,7 +33,7 @@ class SpikingGraph:
 
     The output has a neuron for each variable's marginal and then, with `messages`, one for each factor's message
     to each of its variables. Each variable has three input lines: its prior, and two that force it to 1 and to 0.
-    So new priors and new evidence need no recompiling. The remaining lines serve the tables.
+    So new priors and new evidence need no recompiling. The remaining lines serve the factors.
     """
 
     def __init__(self, graph: FactorGraph, messages: bool = False) -> None:
@@ -58,7 +58,7 @@ class SpikingGraph:
         """Draw (samples, steps, lines) spikes for (samples, variables) priors.
 
         The first steps load the holds, by forcing every variable to draws from its prior. With `starts`, a bit for
-        each sample, they force every table's message and every uncertain variable to that bit instead.
+        each sample, they force every factor's hold and every uncertain variable to that bit instead.
         """
         rates, n = self.rates(priors), self.graph.n_variables
         spikes = np.empty((len(rates), n_steps, rates.shape[1]), np.uint8)
@@ -91,10 +91,10 @@ class _Compiler:
 
     def __init__(self, graph: FactorGraph) -> None:
         self.netlist = netlist = Netlist()
-        self.table_rates = [0.0]  # the first is for the line that loads them
+        self.table_rates = [0.0]  # the first is for the line that loads the factors' holds
         self.holds: dict[Node, list[Node]] = {}  # for each node that holds, the neurons that read its past
         priors, ones, zeros = ([netlist.line() for _ in range(graph.n_variables)] for _ in range(3))
-        self.load_tables = netlist.line()
+        self.load_factors = netlist.line()
         # Messages refer to each other in circles, so a factor's are stand-ins until all have been made.
         inbound = [[Node() for _ in factor.variables] for factor in graph.factors]
         edges: list[list[Node]] = [[] for _ in range(graph.n_variables)]
@@ -123,18 +123,17 @@ class _Compiler:
             return [self._table(np.moveaxis(factor.table, i, -1), _without(arriving, i)) for i in range(len(arriving))]
         if factor.kind == "parity":
             return _all_but_each(arriving, partial(self.netlist.parity, delay=1), _PARITY_INPUTS)
-        return _all_but_each(arriving, self._equality, _EQUALITY_INPUTS)
+        return _all_but_each(arriving, partial(self._equality, forcing=[self.load_factors]), _EQUALITY_INPUTS)
 
-    def _equality(self, sources: Sequence[Node], forcing: Sequence[Node] = ()) -> Node:
-        """One neuron: it emits what all its inputs agree on, and otherwise holds."""
+    def _equality(self, sources: Sequence[Node], forcing: Sequence[Node]) -> Node:
+        """One neuron: it emits what all its inputs agree on, and otherwise holds. `forcing` sets it to 1, and to 0."""
         n = len(sources)
-        if n == 1 and forcing:
-            return sources[0]  # a prior's line, which is forced already
+        if n == 1:
+            return sources[0]
         node = self.netlist.neuron(n, [Synapse(source, 1, 1) for source in sources])
         node.synapses += [Synapse(line, sign * 2 * n, 1) for line, sign in zip(forcing, (1, -1), strict=False)]
-        if n > 1:
-            node.synapses.append(Synapse(node, n - 1, 0))
-            self.holds[node] = [node]
+        node.synapses.append(Synapse(node, n - 1, 0))  # D is added later
+        self.holds[node] = [node]
         return node
 
     def _table(self, table: Array, sources: Sequence[Node]) -> Node:
@@ -142,7 +141,7 @@ class _Compiler:
 
         A neuron for each x and held value passes on a line that has the chance of a 1 in that case.
         """
-        node, chances = self.netlist.neuron(1, [Synapse(self.load_tables, 1, 1)]), table / table.sum(axis=-1).max()
+        node, chances = self.netlist.neuron(1, [Synapse(self.load_factors, 1, 1)]), table / table.sum(axis=-1).max()
         self.holds[node] = []
         for *x, held in np.ndindex(table.shape):
             if (rate := 1 - chances[(*x, 0)] if held else chances[(*x, 1)]) < 1e-12:

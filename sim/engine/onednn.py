@@ -32,7 +32,14 @@ def is_available() -> bool:
 
 def suits(net: Network, conv: Conv) -> bool:
     """Tell whether oneDNN is exact and faster. Without VNNI, it is faster only on narrow layers."""
-    return _is_exact(net, conv) and (has_vnni() or conv.weight.shape[1] <= _NARROW)
+    return _is_exact(net, conv) and _is_common(conv) and (has_vnni() or conv.weight.shape[1] <= _NARROW)
+
+
+def _is_common(conv: Conv) -> bool:
+    """Keep to the shapes that every ResNet has. On a strided 1x1 of 8 channels, oneDNN's threads give wrong sums."""
+    n_out, n_in, *kernel = conv.weight.shape
+    is_plain = kernel == [3, 3] and conv.padding == conv.dilation == (1, 1) and conv.stride in ((1, 1), (2, 2))
+    return is_plain and n_out % 16 == n_in % 16 == 0
 
 
 def _is_exact(net: Network, conv: Conv) -> bool:

@@ -28,9 +28,9 @@ def use_onednn(monkeypatch, wanted):
         (20, 5, None),
         (70, 255, None),
         (200, 1, 127),
-        (130, 3, -128),
-        (40, 127, 127),
-        (24, 255, 127),
+        (128, 3, -128),
+        (48, 127, 127),
+        (32, 255, 127),
     ],
 )
 @pytest.mark.parametrize("on_onednn", [False, pytest.param(True, marks=NEEDS_ONEDNN)])
@@ -44,24 +44,35 @@ def test_integer_convolutions_are_exact_past_16_bits(channels, high, fill, on_on
     x[0, 0] = high
     x[1, 1] *= rng.random(x.shape[2:]) < 0.1  # few and small values are repeated, not multiplied
     x[1, 1] = x[1, 1].clip(0, 1)
-    conv = Conv("in", "out", weight, padding=(1, 0), stride=(2, 1))
+    geometry = {"padding": (1, 0), "stride": (2, 1)} if fill is None else {"padding": 1}
+    conv = Conv("in", "out", weight, **geometry)
     populations = {
         "in": Input(x.shape[2:], kind="values", high=high),
         "out": Graded(conv.output_shape(x.shape[2:])),
     }
-    expected = torch.conv2d(torch.tensor(x).flatten(0, 1), torch.tensor(weight), padding=(1, 0), stride=(2, 1))
+    expected = torch.conv2d(torch.tensor(x).flatten(0, 1), torch.tensor(weight), **geometry)
     output = spikerig.run(Network(populations, [conv], "out", integer=True), x).output
     np.testing.assert_array_equal(output.reshape(expected.shape), expected)
 
 
 @NEEDS_ONEDNN
 def test_onednn_and_the_event_driven_kernel_give_the_same_spikes(monkeypatch):
-    net, x, recordings = sew(model="sew18", width=12).integer_network(), images((2, 7, 10), 40), []
+    net, x, recordings = sew(model="sew18", width=16).integer_network(), images((2, 7, 10), 40), []
     for on_onednn in (False, True):
         use_onednn(monkeypatch, on_onednn)
         recordings.append(spikerig.run(net, x, record="all"))
     assert isinstance(engine._compiled(net, True).feeds["layer1.0.sn1"][0].synapses, engine.onednn.Convolution)
     assert spikerig.conform(net, x, recordings).conforms
+
+
+@NEEDS_ONEDNN
+def test_narrow_shortcuts_are_right_on_every_call_with_several_threads():
+    net, x = sew(width=8, shape=(2, 6, 8), steps=4).integer_network(), images((2, 6, 8), 20)
+    expected, before = spikerig.run(net, x, "onnx").output, torch.get_num_threads()
+    torch.set_num_threads(2)
+    outputs = [spikerig.run(net, x).output for _ in range(100)]
+    torch.set_num_threads(before)
+    assert all((output == expected).all() for output in outputs)
 
 
 def test_a_cpu_without_vector_extensions_gives_the_same_spikes(tmp_path):
