@@ -65,7 +65,11 @@ def infer(
         early, late = np.concatenate(
             list(map(_rates, spike_batches(compiled, priors, length, backend, rng, starts))), axis=1
         )
-        mean, margin = _interval((early + 2 * late) / 3)
+        rates = (early + 2 * late) / 3
+        mean, margin = _interval(rates)
+        if starts is not None:  # where the two starts still differ, the truth may lie at either of them
+            gap = np.abs(rates[::2].mean(axis=0) - rates[1::2].mean(axis=0)) / 2
+            margin += np.where(gap > margin, gap, 0)
         drift, drift_margin = _interval(late - early, confidence=1 - 0.01 / n)
         is_drifting = np.abs(drift) > np.maximum(drift_margin, _PRECISE)
         if margin.max() <= _PRECISE and not is_drifting.any():

@@ -30,7 +30,7 @@ def use_onednn(monkeypatch, wanted):
         (200, 1, 127),
         (128, 3, -128),
         (48, 127, 127),
-        (32, 255, 127),
+        (16, 255, 127),
     ],
 )
 @pytest.mark.parametrize("on_onednn", [False, pytest.param(True, marks=NEEDS_ONEDNN)])
