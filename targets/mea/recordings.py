@@ -1,0 +1,202 @@
+"""Spike times from the files that MEA labs have. See `docs/recordings.md`."""
+
+from __future__ import annotations
+
+import csv
+import itertools
+import math
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from spikerig.models.arrays import Array, as_finite, frozen, is_whole
+from spikerig.models.errors import InputError
+from spikerig.models.files import existing_file
+
+_FORMATS = "an Axion spike list (.csv), Eglen or Multi Channel Systems HDF5, or NWB with a units table"
+_AXION_TIME = re.compile(r'([,;\t]?)[ "]*time ?\(s\)[ "]*([,;\t]?)', re.IGNORECASE)
+_AXION_ELECTRODE = re.compile(r"[A-Z]\d\d?_\d\d")
+_AXION_TITLE_LINES = 100  # how far down the header is looked for
+
+
+@dataclass(frozen=True, eq=False)
+class SpikeRecording:
+    """Spike `i` came at `times[i]` seconds, on the channel called `names[channels[i]]`. Times are sorted.
+
+    The recording runs from `start` to `end` on the file's own clock, which need not begin at 0.
+    """
+
+    times: Array
+    channels: Array
+    names: tuple[str, ...]
+    start: float
+    end: float
+    format: str = ""
+
+    @property
+    def duration(self) -> float:
+        """The recording's length in seconds."""
+        return self.end - self.start
+
+    @property
+    def counts(self) -> Array:
+        """The number of spikes on each channel."""
+        return np.bincount(self.channels, minlength=len(self.names))
+
+    @property
+    def rates(self) -> Array:
+        """Each channel's mean rate in Hz."""
+        return self.counts / (self.duration or math.nan)
+
+    def well(self, well: str) -> SpikeRecording:
+        """Keep one well of a plate, whose electrodes have names such as `D3_31`. Each well is its own culture."""
+        kept = np.array([well_of(name) == well.upper() for name in self.names], bool)
+        if not kept.any():
+            wells = ", ".join(sorted(set(filter(None, map(well_of, self.names)))))
+            raise InputError(
+                f"The recording has no well '{well}'. " + (f"It has: {wells}." if wells else "It has none.")
+            )
+        spikes, names = kept[self.channels], tuple(itertools.compress(self.names, kept))
+        channels = (np.cumsum(kept) - 1)[self.channels[spikes]]
+        return SpikeRecording(frozen(self.times[spikes]), frozen(channels), names, self.start, self.end, self.format)
+
+
+def well_of(name: str) -> str | None:
+    """Return the well that an electrode of a multi-well plate lies in."""
+    return name.partition("_")[0] if _AXION_ELECTRODE.fullmatch(name) else None
+
+
+def read_spikes(path: str | os.PathLike[str]) -> SpikeRecording:
+    """Read a recording. Its format is told from its content, whatever its name."""
+    import h5py
+
+    path = existing_file(path)
+    try:
+        if not h5py.is_hdf5(path):
+            return _read_axion(path)
+        with h5py.File(path, "r") as file:
+            return _read_hdf5(file)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except PermissionError:
+        raise
+    except (OSError, csv.Error, AttributeError, KeyError, OverflowError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is truncated or damaged ({error}).") from None
+
+
+def _assemble(kind: str, trains: Sequence[Any], names: Sequence[str], span: Sequence[float] = ()) -> SpikeRecording:
+    """Merge each channel's train. Where a file states no span, it runs from the first spike to the last."""
+    if len(names) != len(trains):
+        raise InputError(f"It names {len(names)} channels, but holds {len(trains)}.")
+    times = as_finite(np.concatenate([np.empty(0), *trains]), "Its list of spike times")
+    channels = np.repeat(np.arange(len(trains)), np.array([len(train) for train in trains], int))
+    order = np.argsort(times, kind="stable")
+    edges = [*as_finite(np.array(span, float), "Its duration"), *times[order[:1]], *times[order[-1:]]]
+    edges += [0.0] * (len(set(edges)) < 2)  # a lone spike spans nothing
+    start, end = float(min(edges)), float(max(edges))
+    return SpikeRecording(frozen(times[order]), frozen(channels[order]), tuple(names), start, end, kind)
+
+
+def _read_axion(path: Path) -> SpikeRecording:
+    trains: dict[str, list[float]] = {}
+    for line, time, electrode in _axion_cells(path):
+        try:
+            seconds = float(time)
+        except ValueError:
+            seconds = math.nan
+        if not 0 <= seconds < math.inf:
+            raise InputError(f"Line {line} has '{time[:40]}' where a time in seconds belongs.")
+        if electrode not in trains and not well_of(electrode):
+            raise InputError(f"Line {line} has '{electrode[:40]}' where an electrode such as D3_31 belongs.")
+        trains.setdefault(electrode, []).append(seconds)
+    return _assemble("Axion spike list", [trains[name] for name in sorted(trains)], sorted(trains))
+
+
+def _axion_cells(path: Path) -> Iterator[tuple[int, str, str]]:
+    """Yield each spike's line, time and electrode. Settings share the first spikes' rows, in other columns."""
+    # The only free text is in those settings, which are not read, so its encoding does not matter.
+    with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        lines = enumerate(iter(lambda: file.readline(2**16), ""))
+        for skipped, header in itertools.islice(lines, _AXION_TITLE_LINES):  # noqa: B007 - used after the loop
+            if (found := _AXION_TIME.search(header)) and "electrode" in header.lower():
+                break
+        else:
+            raise InputError(f"It is not {_FORMATS}. A spike list is UTF-8, with the columns Time (s) and Electrode.")
+        delimiter = found[1] or found[2] or ","
+        rows = csv.reader(itertools.chain([header], file), delimiter=delimiter, skipinitialspace=True, strict=True)
+        titles = [title.strip().lower().replace(" ", "") for title in next(rows)]
+        if titles.count("time(s)") != 1 or titles.count("electrode") != 1:
+            raise InputError(f"Line {skipped + 1} must name the columns Time (s) and Electrode, once each.")
+        columns = titles.index("time(s)"), titles.index("electrode")
+        for row in rows:
+            if row and row[0].strip().lower() == "well information":  # a table of treatments ends the file
+                return
+            time, electrode = (row[i].strip() if i < len(row) else "" for i in columns)
+            if time or electrode:  # a spreadsheet that separates by semicolons writes decimal commas
+                yield skipped + rows.line_num, time.replace(",", ".") if delimiter == ";" else time, electrode.upper()
+
+
+def _read_hdf5(file: Any) -> SpikeRecording:
+    if "nwb_version" in file.attrs:
+        return _read_nwb(file)
+    if "McsHdf5ProtocolType" in file.attrs:
+        return _read_mcs(file)
+    if "sCount" in file and "spikes" in file:
+        return _read_eglen(file)
+    raise InputError(f"It is HDF5, but not {_FORMATS}.")
+
+
+def _read_eglen(file: Any) -> SpikeRecording:
+    """Trust the arrays: `summary.table` may describe electrodes that were since removed."""
+    trains = _split(file["spikes"], np.cumsum(file["sCount"]))
+    names = [_text(name) for name in np.ravel(file.get("names", range(1, len(trains) + 1)))]
+    return _assemble("Eglen HDF5", trains, names)
+
+
+def _read_nwb(file: Any) -> SpikeRecording:
+    """Read the table as plain HDF5, which needs none of the extensions that the rest of the file may use."""
+    if "units/spike_times" not in file:
+        raise InputError("It is NWB, but has no units table with spike times: detect or sort its spikes first.")
+    units = file["units"]
+    trains = _split(units["spike_times"], units["spike_times_index"])
+    names = [_text(name) for name in units["id"]]
+    observed = np.ravel(units.get("obs_intervals", ()))
+    return _assemble("NWB units", trains, names, observed.tolist())
+
+
+def _read_mcs(file: Any) -> SpikeRecording:
+    streams = [
+        (recording, stream)
+        for recording in file.get("Data", {}).values()
+        for stream in recording.get("TimeStampStream", {}).values()
+        if _text(stream.attrs["DataSubType"]) == "NeuralSpike"
+    ]
+    if len(streams) != 1:
+        raise InputError(f"It has {len(streams)} streams of spike time stamps: export it with exactly one.")
+    ((recording, stream),) = streams
+    trains, names = [], []
+    for entity in sorted(stream["InfoTimeStamp"][()], key=lambda entity: entity["TimeStampEntityID"]):
+        if (unit := _text(entity["Unit"])) != "s":
+            raise InputError(f"Its time stamps are in '{unit}', not in seconds.")
+        stamps = stream.get(f"TimeStampEntity_{entity['TimeStampEntityID']}", ())
+        trains.append(np.ravel(stamps) / 10.0 ** -int(entity["Exponent"]))
+        names.append(_text(entity["SourceChannelLabels"]))
+    start, duration = (int(recording.attrs[key]) / 1e6 for key in ("TimeStamp", "Duration"))
+    return _assemble("Multi Channel Systems HDF5", trains, names, (start, start + duration))
+
+
+def _split(times: Any, ends: Any) -> list[Array]:
+    """Cut trains that lie end to end. The ends may be of a type as narrow as uint8."""
+    times, edges = np.ravel(times), np.concatenate([[0], np.ravel(ends)])
+    if not is_whole(edges) or (np.diff(edges) < 0).any() or edges[-1] != len(times):
+        raise InputError(f"Its index of trains does not add up to its {len(times):,} spikes.")
+    return [times[start:end] for start, end in itertools.pairwise(edges.astype(np.int64))]
+
+
+def _text(value: object) -> str:
+    return (value.decode(errors="replace") if isinstance(value, bytes) else str(value)).strip()
