@@ -1,0 +1,1 @@
+"""Multi-electrode array rigs."""
