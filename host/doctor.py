@@ -10,6 +10,7 @@ from spikerig.sim import progress
 from spikerig.sim.backend import find_backend, installed_backends, run
 from spikerig.sim.suite import cases
 from spikerig.targets.lava import Lava, environment
+from spikerig.targets.serial import Serial
 
 
 class Finding(NamedTuple):
@@ -27,6 +28,8 @@ def examine(make_lava: bool) -> dict[str, Finding]:
 def _try(name: str, make_lava: bool) -> Finding:
     try:
         backend = find_backend(name)
+        if isinstance(backend, Serial):
+            return Finding(True, f"As serial:PORT, with `spikerig serve` at the far end. {_ports()}")
         if isinstance(backend, Lava) and backend.is_managed and not (make_lava or environment.is_ready()):
             return Finding(False, "Its environment is made on first use, or now by: spikerig doctor --setup lava")
         if reason := backend.missing():
@@ -37,3 +40,11 @@ def _try(name: str, make_lava: bool) -> Finding:
     except Exception as error:  # noqa: BLE001 - one broken install or plug-in must not hide the others
         return Finding(False, str(error) or type(error).__name__)
     return Finding(True, f"The simulator, in {backend.python()}" if isinstance(backend, Lava) else "")
+
+
+def _ports() -> str:
+    """List the ports without opening any, since that resets many boards."""
+    from serial.tools.list_ports import comports
+
+    ports = ", ".join(port.device for port in sorted(comports()))
+    return f"Ports here, not tried: {ports}" if ports else "No port was found here."
