@@ -1,0 +1,54 @@
+"""From the names in a rig file to devices. Each driver loads on first use."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack, closing
+
+from spikerig.targets.mea import rigfile
+from spikerig.targets.mea.devices import Clock, SpikeSource, Stimulator
+
+
+def connect(file: rigfile.RigFile, clock: Clock, seed: int, stack: ExitStack) -> tuple[Stimulator, SpikeSource]:
+    """Open both devices. `stack` closes them, the stimulator first."""
+    source = stack.enter_context(closing(_source(file, clock, seed)))
+    return stack.enter_context(_stimulator(file, clock, source)), source
+
+
+def _source(file: rigfile.RigFile, clock: Clock, seed: int) -> SpikeSource:
+    match file.source:
+        case rigfile.EmulatorSource(dead=dead, drift=drift):
+            from spikerig.targets.mea.culture import Culture
+            from spikerig.targets.mea.emulator import EmulatedRecorder
+
+            return EmulatedRecorder(Culture(seed, dead=dead, drift=drift), clock)
+        case rigfile.ReplaySource(file=path, well=well):
+            from spikerig.targets.mea.playback import Playback
+            from spikerig.targets.mea.recordings import read_spikes
+
+            recording = read_spikes(path)
+            return Playback(recording.well(well) if well else recording, clock)
+        case rigfile.OpenEphysSource(address=address, electrodes=electrodes, sync_line=line, stream=stream):
+            from spikerig.targets.mea.openephys import OpenEphys
+
+            return OpenEphys(address, electrodes, line, stream)
+        case rigfile.RemoteSource(port=port):
+            raise NotImplementedError(port)
+
+
+def _stimulator(file: rigfile.RigFile, clock: Clock, source: SpikeSource) -> Stimulator:
+    match file.stimulator:
+        case rigfile.PulsePalStimulator(port=port, sync_output=sync_output):
+            from spikerig.targets.mea.pulsepal import PulsePal
+
+            return PulsePal(port, sync_output, file.profile, clock)
+        case rigfile.SerialStimulator(driver="stimjim", port=port):
+            from spikerig.targets.mea.stimjim import Stimjim
+
+            return Stimjim(port, file.profile, clock)
+        case rigfile.SerialStimulator(port=port):
+            raise NotImplementedError(port)
+        case rigfile.BuiltInStimulator(driver=driver):
+            from spikerig.targets.mea.emulator import EmulatedRecorder, EmulatedStimulator
+
+            recorder = source if isinstance(source, EmulatedRecorder) else None
+            return EmulatedStimulator(file.profile, clock, recorder, is_wired=driver == "emulator")

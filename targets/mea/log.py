@@ -1,0 +1,83 @@
+"""The log of an experiment: one JSON object a line, only ever appended to. See `docs/mea-loop.md`."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Self, TypeAlias
+
+from spikerig.models.errors import InputError
+from spikerig.models.files import check_version, existing_file
+
+FORMAT, VERSION = "spikerig-mea-log", 1
+Record: TypeAlias = dict[str, Any]
+
+_OPENING = f'{{"format":"{FORMAT}"'.encode()
+_encode = json.JSONEncoder(separators=(",", ":"), default=str).encode
+
+
+class Log:
+    """A new log. Each record is handed to the operating system at once, so a killed process loses none."""
+
+    def __init__(self, path: str | os.PathLike[str], **header: Any) -> None:
+        self.path = Path(path)
+        check_new(self.path)
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = self.path.open("xb")
+        self._append(
+            {"format": FORMAT, "version": VERSION, "started": datetime.now().astimezone().isoformat()} | header
+        )
+
+    def write(self, kind: str, **fields: Any) -> None:
+        """Append a record."""
+        self._append({"kind": kind} | fields)
+
+    def close(self) -> None:
+        """Put the log on disk."""
+        with self._file:
+            os.fsync(self._file.fileno())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _append(self, record: Record) -> None:
+        self._file.write(_encode(record).encode() + b"\n")
+        self._file.flush()
+
+
+def check_new(path: Path) -> None:
+    """Refuse to write over an experiment's data."""
+    if path.exists():
+        raise InputError(f"{path} exists, and an experiment's data is never replaced: name a new file.")
+
+
+def read_log(path: str | os.PathLike[str]) -> tuple[Record, Iterator[Record]]:
+    """Return a log's header, and its records as they are read. A last line that a kill cut short is left out."""
+    path = existing_file(path)
+    with path.open("rb") as file:
+        is_log = file.read(len(_OPENING)) == _OPENING
+    records = _records(path)
+    if not is_log or (header := next(records, None)) is None:
+        raise InputError(f"{path} is not a log that `spikerig mea` wrote.")
+    check_version(header, VERSION, path)
+    return header, records
+
+
+def _records(path: Path) -> Iterator[Record]:
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if not line.endswith(b"\n"):
+                return
+            try:
+                record = json.loads(line)
+            except (ValueError, RecursionError):
+                record = None
+            if not isinstance(record, dict) or (number > 1 and "kind" not in record):
+                raise InputError(f"Line {number:,} of {path} is damaged.")
+            yield record

@@ -1,0 +1,289 @@
+"""The rig file: TOML in which every key is known and every quantity has its unit. See `docs/mea-rigs.md`."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from spikerig.models.errors import InputError
+from spikerig.models.files import check_version, existing_file
+from spikerig.targets.mea.pulses import Pulse, Unit
+from spikerig.targets.mea.safety import Limits, Profile
+
+if TYPE_CHECKING:
+    from pydantic_core import ErrorDetails
+
+VERSION = 1
+MAX_BYTES = 2**20
+# The power of ten of each prefix. A micro sign and a Greek mu look alike, and keyboards give either.
+_PREFIXES = {"n": -9, "u": -6, "\u00b5": -6, "\u03bc": -6, "m": -3, "": 0, "k": 3, "M": 6}
+_SPELLINGS = {"Ohm": "Ohm|ohm|\u03a9|\u2126", "C/cm2": r"C/cm(?:\^?2|\u00b2)"}
+
+
+def _parse(text: object, prefix: str, base: str) -> float | None:
+    """Return a text such as "0.2 ms" in the given unit, or None if it is no such quantity."""
+    number, unit = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?", _SPELLINGS.get(base, base)
+    if not (match := re.fullmatch(rf"\s*({number})\s*({'|'.join(_PREFIXES)})(?:{unit})\s*", str(text))):
+        return None
+    value = float(f"{float(match[1]) * 10.0 ** (_PREFIXES[match[2]] - _PREFIXES[prefix]):.12g}")
+    if not 0 <= value < math.inf:
+        raise ValueError(f"must be finite and have no minus sign, unlike {text!r}")
+    return value
+
+
+def _in(prefix: str, base: str) -> BeforeValidator:
+    def convert(text: object) -> float:
+        if (value := _parse(text, prefix, base)) is None:
+            raise ValueError(f'needs a number and its unit in quotes, such as "2.5 {prefix}{base}", not {text!r}')
+        return value
+
+    return BeforeValidator(convert)
+
+
+def _amplitude(text: object) -> tuple[float, str]:
+    for prefix, base in (("u", "A"), ("m", "V")):
+        if (value := _parse(text, prefix, base)) is not None:
+            return value, prefix + base
+    raise ValueError(f'needs a number and its unit in quotes, such as "2 uA" or "500 mV", not {text!r}')
+
+
+Seconds = Annotated[float, _in("", "s")]
+Microseconds = Annotated[float, _in("u", "s")]
+Name = Annotated[str, Field(min_length=1)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class BuiltInStimulator(_Section):
+    """The emulator's stimulator, or one that only logs what it would have sent."""
+
+    driver: Literal["emulator", "none"]
+
+
+class SerialStimulator(_Section):
+    """A Stimjim, or the far end of spikerig's own protocol."""
+
+    driver: Literal["stimjim", "spikerig"]
+    port: Name
+
+
+class PulsePalStimulator(_Section):
+    """A Pulse Pal 2, which gives up one output to the recorder's sync input."""
+
+    driver: Literal["pulse-pal"]
+    port: Name
+    sync_output: Annotated[StrictInt, Field(ge=1, le=4)]
+
+
+class EmulatorSource(_Section):
+    """The emulated culture. `drift` multiplies the speed at which real cultures drift."""
+
+    driver: Literal["emulator"]
+    dead: StrictBool = False
+    drift: Annotated[float, Field(ge=0, le=1000, strict=True)] = 1.0
+
+
+class ReplaySource(_Section):
+    """A recording, or one well of it. A relative path starts at the rig file."""
+
+    driver: Literal["replay"]
+    file: Path
+    well: Name | None = None
+
+
+class OpenEphysSource(_Section):
+    """The Event Broadcaster of a running Open Ephys GUI."""
+
+    driver: Literal["open-ephys"]
+    address: Annotated[str, Field(pattern="^tcp://")]
+    electrodes: Annotated[tuple[Name, ...], Field(min_length=1, max_length=4096)]
+    sync_line: Annotated[StrictInt, Field(ge=0, le=255)]
+    stream: Name | None = None
+
+    @field_validator("electrodes")
+    @classmethod
+    def _are_distinct(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        if len(set(names)) < len(names):
+            raise ValueError("names an electrode twice")
+        return names
+
+
+class RemoteSource(_Section):
+    """The far end of spikerig's own protocol."""
+
+    driver: Literal["spikerig"]
+    port: Name
+
+
+class _Electrodes(_Section):
+    diameter: Annotated[float, _in("u", "m")]
+    impedance: Annotated[float, _in("k", "Ohm")] | None = None
+
+
+class _Pulse(_Section):
+    amplitude: Annotated[tuple[float, Unit], BeforeValidator(_amplitude)]
+    width: Microseconds
+    gap: Microseconds = 0.0
+    leading: Literal["negative", "positive"] = "negative"
+
+
+class _Limits(_Section):
+    current: Annotated[float, _in("u", "A")] = Limits.current_ua
+    voltage: Annotated[float, _in("m", "V")] = Limits.voltage_mv
+    charge: Annotated[float, _in("n", "C")] = Limits.charge_nc
+    charge_density: Annotated[float, _in("m", "C/cm2")] = Limits.charge_density_mc_cm2
+    rate: Annotated[float, _in("", "Hz")] = Limits.rate_hz
+    width: Microseconds = Limits.width_us
+    train: Seconds = Limits.train_s
+
+
+class Timing(_Section):
+    """In seconds: the artefact after a pulse, a response, a whole trial, and how far a sync pulse may stray."""
+
+    blank: Seconds = 0.01
+    window: Seconds = 0.1
+    interval: Seconds = 1.0
+    sync_tolerance: Seconds = 0.005
+
+    @model_validator(mode="after")
+    def _is_in_order(self) -> Self:
+        if not 0 < self.blank < self.window <= self.interval <= 600:
+            raise ValueError("needs 0 < blank < window <= interval <= 600 s")
+        if not 0 < self.sync_tolerance <= 0.1:
+            raise ValueError("needs a sync_tolerance above 0 and up to 100 ms")
+        return self
+
+
+class RigFile(_Section):
+    """A rig as its file describes it."""
+
+    version: StrictInt = VERSION
+    stimulator: Annotated[BuiltInStimulator | SerialStimulator | PulsePalStimulator, Field(discriminator="driver")]
+    source: Annotated[EmulatorSource | ReplaySource | OpenEphysSource | RemoteSource, Field(discriminator="driver")]
+    wiring: Annotated[dict[int, Name], Field(min_length=1)]
+    electrodes: _Electrodes
+    pulse: _Pulse
+    limits: _Limits = _Limits()
+    timing: Timing = Timing()
+
+    @field_validator("wiring", mode="before")
+    @classmethod
+    def _has_plain_numbers(cls, wiring: Any) -> Any:
+        if isinstance(wiring, dict) and not all(re.fullmatch(r"0|[1-9][0-9]*", str(key)) for key in wiring):
+            raise ValueError("takes a channel's number and an electrode's name on each line, such as 1 = \"E12\"")
+        return wiring
+
+    @model_validator(mode="after")
+    def _is_coherent(self) -> Self:
+        if self.stimulator.driver == "emulator" and self.source.driver != "emulator":
+            raise ValueError("the emulator's stimulator reaches only the emulator's culture")
+        if self.source.driver == "emulator" and self.has_hardware:
+            raise ValueError("the emulator's culture cannot answer a real stimulator")
+        if self.stimulator.driver == "none" and not self.can_simulate_time:
+            raise ValueError("a live recorder is aligned by sync pulses, so it needs a real stimulator")
+        self.profile  # noqa: B018  (making it checks it)
+        return self
+
+    @property
+    def has_hardware(self) -> bool:
+        """Whether a pulse may reach tissue."""
+        return not isinstance(self.stimulator, BuiltInStimulator)
+
+    @property
+    def can_simulate_time(self) -> bool:
+        """Whether no part of the rig runs by itself."""
+        return not self.has_hardware and isinstance(self.source, EmulatorSource | ReplaySource)
+
+    @property
+    def profile(self) -> Profile:
+        """What the safety layer needs to know."""
+        limits = Limits(*dict(self.limits).values())
+        return Profile(self.wiring, self.electrodes.diameter, self.electrodes.impedance, self.pulse.leading, limits)
+
+    @property
+    def stimulus(self) -> Pulse:
+        """The pulse that experiments send."""
+        size, unit = self.pulse.amplitude
+        return Pulse(-size if self.pulse.leading == "negative" else size, unit, self.pulse.width, self.pulse.gap)
+
+
+def read_rig(path: str | os.PathLike[str]) -> RigFile:
+    """Read a rig file. The names "emulator" and "dead-culture" stand for the built-in rigs."""
+    if path in ("emulator", "dead-culture"):
+        return _built_in(dead=path == "dead-culture")
+    path = existing_file(path)
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is over 1 MB, so it is no rig file.")
+    try:
+        tables = tomllib.loads(path.read_text("utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not TOML in UTF-8: {error}.") from None
+    check_version({"version": VERSION} | tables, VERSION, path)
+    rig = parse_rig(tables, str(path))
+    if isinstance(rig.source, ReplaySource):
+        source = rig.source.model_copy(update={"file": path.parent / rig.source.file})
+        return rig.model_copy(update={"source": source})
+    return rig
+
+
+def parse_rig(tables: Mapping[str, Any], origin: str = "The rig") -> RigFile:
+    """Check the tables of a rig file."""
+    try:
+        return RigFile.model_validate(tables)
+    except ValidationError as error:
+        # A misspelt key also leaves the right one missing, and it is the cause.
+        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        raise InputError(f"{origin}: {_explain(first).rstrip('.')}.") from None
+
+
+def _explain(problem: ErrorDetails) -> str:
+    place = [str(part) for part in problem["loc"]]
+    if place[:1] in (["stimulator"], ["source"]):
+        del place[1:2]  # the driver's name
+    key = ".".join(place)
+    match problem["type"]:
+        case "extra_forbidden":
+            known = {name for section in _Section.__subclasses__() for name in section.model_fields}
+            near = difflib.get_close_matches(place[-1].lower(), known - {place[-1]}, n=1)
+            return f"there is no key {key!r}" + (f": did you mean '{near[0]}'" if near else "")
+        case "missing":
+            return f"'{key}' is missing"
+        case "union_tag_not_found":
+            return f"'{key}.driver' is missing"
+        case "union_tag_invalid":
+            return f"'{key}.driver' must be one of {problem['ctx']['expected_tags']}"
+        case "value_error":
+            return f"'{key}' " * bool(key) + str(problem["ctx"]["error"])
+    return f"'{key}' is not valid: {problem['msg'][0].lower()}{problem['msg'][1:]}"
+
+
+def _built_in(dead: bool) -> RigFile:
+    return parse_rig(
+        {
+            "stimulator": {"driver": "emulator"},
+            "source": {"driver": "emulator", "dead": dead},
+            "wiring": dict(enumerate(["22", "27", "36", "43", "56", "63", "72", "77"])),
+            "electrodes": {"diameter": "30 um", "impedance": "100 kOhm"},
+            "pulse": {"amplitude": "2 uA", "width": "200 us"},
+        }
+    )
