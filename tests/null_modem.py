@@ -86,7 +86,7 @@ class Noise:
 @contextlib.contextmanager
 def serving(service, port, **options):
     """Run an agent on a thread."""
-    agent = Agent(service, Address.parse(str(port)), **options)
+    agent = Agent(service, Line(Address.parse(str(port))), **options)
     thread = threading.Thread(target=agent.serve, daemon=True)
     thread.start()
     try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -12,13 +11,13 @@ import numpy as np
 
 from spikerig.models import snn
 from spikerig.models.arrays import Array
-from spikerig.models.errors import InputError, TargetError, UnsupportedError
+from spikerig.models.errors import InputError, TargetError
 from spikerig.models.network import Network
 from spikerig.sim import progress
 from spikerig.sim.backend import Backend, Link, Trace
 from spikerig.sim.signals import Inputs, Signals, by_port, encode, extent
 from spikerig.targets.serial import arrays, protocol
-from spikerig.targets.serial.client import Client
+from spikerig.targets.serial.client import Client, Lease
 from spikerig.targets.serial.line import Address
 from spikerig.targets.serial.protocol import Command
 
@@ -37,7 +36,7 @@ class Serial(Backend):
 
     def __init__(self, address: str | None = None) -> None:
         self._address = None if address is None else Address.parse(address)
-        self._agent: _Agent | None = None
+        self._lease: Lease | None = None
 
     def missing(self) -> str | None:
         try:
@@ -47,53 +46,47 @@ class Serial(Backend):
         return None
 
     def obstacles(self, net: Network) -> list[str]:
-        return self._reach().load(net)
+        return _load(self._reach(), net)
 
     def run(self, net: Network, signals: Signals, record: Sequence[str], voltages: bool) -> Trace:
-        agent, (n_samples, n_steps) = self._reach(), extent(signals)
+        client, (n_samples, n_steps) = self._reach(), extent(signals)
         a_sample = arrays.Batch(1, n_steps, record, voltages).n_bytes(net)
-        size, parts = max(min(_CHUNK, agent.client.max_message - 1) // a_sample, 1), []
-        with agent.lock:
-            self.refuse(agent.load(net))
-            for i in progress.track(range(0, n_samples, size), f"Running on {agent.client.target}, over the link"):
+        size, parts = max(min(_CHUNK, client.max_message - 1) // a_sample, 1), []
+        with client.lock:
+            self.refuse(_load(client, net))
+            for i in progress.track(range(0, n_samples, size), f"Running on {client.target}, over the link"):
                 chunk = {name: x[i : i + size] for name, x in signals.items()}
-                reply = agent.client.call(Command.RUN, arrays.pack_run(net, chunk, record, voltages))
+                reply = client.call(Command.RUN, arrays.pack_run(net, chunk, record, voltages))
                 batch = arrays.Batch(*extent(chunk), record, voltages)
                 parts.append(_from_agent(arrays.unpack_trace, net, batch, reply))
         fields = zip(*parts, strict=True)
         return Trace(*({name: np.concatenate([part[name] for part in field]) for name in field[0]} for field in fields))
 
     def connect(self, net: Network) -> SerialLink:
-        with (agent := self._reach()).lock:
-            self.refuse(agent.load(net))
-            return SerialLink(net, agent)
+        with (client := self._reach()).lock:
+            self.refuse(_load(client, net))
+            return SerialLink(net, _lease(client.address))
 
-    def _reach(self) -> _Agent:
+    def _reach(self) -> Client:
         """A batch leaves no state at the far end, so a new one may start a new session after a loss."""
         if self._address is None:
             raise InputError("Name the agent's port, as in serial:/dev/ttyUSB0 or serial:COM3.")
-        with _opening:
-            agent = _agents.get(self._address.url)
-            if agent is None or agent.client.lost:
-                agent = _agents[self._address.url] = _Agent(Client(self._address))
-        self._agent = agent
-        return agent
+        if self._lease is None or self._lease.client.lost:
+            self._lease = _lease(self._address)
+        return self._lease.client
 
 
 class SerialLink(Link):
     """A closed loop with the far end. `steps` runs many in one round trip."""
 
-    def __init__(self, net: Network, agent: _Agent) -> None:
+    def __init__(self, net: Network, lease: Lease) -> None:
         super().__init__(net)
+        self._lease, self.client = lease, lease.client
         self._ports, self._output = arrays.ports(net), arrays.Rows.of(net, net.output)
-        if not agent.client.offers(Command.STEP):
-            raise UnsupportedError(f"{agent.client.target} runs whole batches only, and cannot step in a closed loop.")
-        if agent.links:
+        if any(link.client is self.client for link in _links):
             raise InputError("An agent runs one closed loop at a time: close the other first.")
-        agent.client.call(Command.CONNECT, bytes.fromhex(net.digest) + self.latency.to_bytes(4, "little"))
-        agent.links.add(self)
-        self.client = agent.client
-        self._agent: _Agent | None = agent
+        self.client.call(Command.CONNECT, bytes.fromhex(net.digest) + self.latency.to_bytes(4, "little"))
+        _links.add(self)
 
     def steps(self, x: Inputs) -> Array:
         """Feed (steps, *shape), and return what `step` would have for each."""
@@ -107,11 +100,11 @@ class SerialLink(Link):
 
     def close(self) -> None:
         super().close()
-        agent, self._agent = self._agent, None
-        if agent:
+        if self in _links:
+            _links.remove(self)
             with contextlib.suppress(TargetError):  # an agent that is lost has closed its end, or soon will
                 self.client.call(Command.DISCONNECT)
-            agent.links.discard(self)
+            self._lease.release()
 
     def _step(self, signals: Signals) -> Array:
         return self._advance(signals)
@@ -124,27 +117,19 @@ class SerialLink(Link):
         return _from_agent(self._output.unpack, self.client.call(Command.STEP, request), *n_steps)
 
 
-class _Agent:
-    """A port has one session, which all its users in this process share. It ends when the last is gone."""
-
-    def __init__(self, client: Client) -> None:
-        self.client, self.lock, self.links = client, threading.RLock(), weakref.WeakSet[SerialLink]()
-        weakref.finalize(self, client.close)
-        if not client.offers(Command.LOAD):
-            client.close()
-            raise TargetError(f"The agent on {client.address.url} serves {client.target}, which runs no networks.")
-
-    def load(self, net: Network) -> list[str]:
-        """Send a network, unless the agent has it already, and return what its target cannot run."""
-        digest = bytes.fromhex(net.digest)
-        with self.lock:
-            if (reply := self.client.call(Command.FIND, digest))[:1] != b"\1":
-                reply = self.client.call(Command.LOAD, digest + snn.to_bytes(net))
-        return [protocol.text(line) for line in reply[1:].splitlines()]
+_links = weakref.WeakSet[SerialLink]()
 
 
-_agents: weakref.WeakValueDictionary[str, _Agent] = weakref.WeakValueDictionary()
-_opening = threading.Lock()
+def _lease(address: Address) -> Lease:
+    return Lease(address, Command.LOAD, "runs no networks")
+
+
+def _load(client: Client, net: Network) -> list[str]:
+    """Send a network, unless the agent has it already, and return what its target cannot run."""
+    digest = bytes.fromhex(net.digest)
+    if (reply := client.call(Command.FIND, digest))[:1] != b"\1":
+        reply = client.call(Command.LOAD, digest + snn.to_bytes(net))
+    return [protocol.text(line) for line in reply[1:].splitlines()]
 
 
 def _from_agent(unpack: Callable[..., T], *arguments: object) -> T:

@@ -15,10 +15,11 @@ from dataclasses import dataclass, field
 from spikerig.models.errors import InputError, SpikerigError, UnsupportedError
 from spikerig.sim import progress
 from spikerig.targets.serial import protocol
-from spikerig.targets.serial.line import Address, Line, LineError
+from spikerig.targets.serial.line import Line, LineError
 from spikerig.targets.serial.protocol import Command, Frame, Kind, Status
 
 _HEARTBEAT, _REOPEN = 0.1, 0.2
+_LEFT = "the host left"
 
 
 class Service(ABC):
@@ -27,6 +28,9 @@ class Service(ABC):
     name: str
     commands: Mapping[Command, Callable[[bytes], bytes]]
     max_watchdog: float = 60.0
+
+    def tend(self) -> None:  # noqa: B027
+        """Do what cannot wait for a request. It is called about every 10 ms, and an error ends the agent."""
 
     @abstractmethod
     def release(self) -> None:
@@ -49,15 +53,15 @@ class _Session:
 class Agent:
     """Serves one host at a time. `counts` holds the sessions, requests, and repeated and damaged frames so far."""
 
-    def __init__(self, service: Service, address: Address, max_message: int = protocol.MAX_MESSAGE) -> None:
-        self.service, self.address, self.max_message = service, address, max_message
+    def __init__(self, service: Service, line: Line, max_message: int = protocol.MAX_MESSAGE) -> None:
+        self.service, self.address, self.max_message = service, line.address, max_message
         self.boot = secrets.randbits(32)
         self.counts = Counter(sessions=0, requests=0, repeated_frames=0, damaged_frames=0)
         self._session: _Session | None = None
         self._ended = "it knows no such session"
         self._working: Frame | None = None
         self._stopping = threading.Event()
-        self._line = Line(address)
+        self._line = line
 
     def serve(self) -> None:
         """Answer until `stop` or an interrupt. A port that goes away is opened again when it is back."""
@@ -87,6 +91,7 @@ class Agent:
         for frame, _ in itertools.groupby(frames):  # repeats that piled up need one answer
             if answer := self._answer(frame):
                 self._line.send(answer)
+        self.service.tend()
 
     def _answer(self, frame: Frame | None) -> Frame | None:
         session = self._session
@@ -100,7 +105,7 @@ class Agent:
         if not session or frame.session != session.number:
             return self._refuse(frame, self._ended)
         if frame.kind == Kind.BYE:  # whatever its number, since an interrupted host may have lost count
-            self._end("the host left")
+            self._end(_LEFT)
             return Frame(Kind.DONE, frame.session, frame.sequence)
         if frame.sequence == protocol.following(session.sequence):
             session.sequence, session.answer = frame.sequence, self._advance(session, frame)
@@ -171,7 +176,8 @@ class Agent:
             self.service.release()
         except SpikerigError as error:
             progress.say(str(error))
-        progress.say(f"Session {self.counts['sessions']} ended: {reason}.")
+        if reason != _LEFT:
+            progress.say(f"A session ended: {reason}.")
 
     def _reopen(self) -> None:
         self._line.close()

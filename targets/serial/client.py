@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import secrets
 import threading
 import time
+import weakref
+from collections import Counter
 
 from spikerig.models.errors import InputError, TargetError, UnsupportedError
 from spikerig.sim import progress
@@ -24,16 +27,18 @@ class Client:
     """A session with an agent. While the caller has nothing to ask, a thread keeps the agent's watchdog fed.
 
     `lost` says why the session is over, once it is. It never resumes, since the agent's state went with it.
+    Hold `lock` to keep other threads' calls from coming between two of yours.
     """
 
-    def __init__(self, address: Address, watchdog: float | None = None) -> None:
+    def __init__(self, address: Address, watchdog: float = math.inf) -> None:
         self.address, self.resent = address, 0
         self.lost: str | None = None
-        self._lock, self._over = threading.RLock(), threading.Event()
+        self.lock, self._over = threading.RLock(), threading.Event()
         self._session = self._sequence = self._boot = 0
+        self.watchdog = address.timeout  # until the agent has had its say
         self._line = Line(address)
         try:
-            self._greet(watchdog or address.timeout)
+            self._greet(min(watchdog, address.timeout))
         except BaseException:
             self._line.close()
             raise
@@ -49,7 +54,7 @@ class Client:
             raise UnsupportedError(
                 f"The agent on {self.address.url} takes {self.max_message:,} bytes at once, not {len(body):,}."
             )
-        with self._lock:
+        with self.lock:
             if self.lost:
                 raise TargetError(self.lost)
             try:
@@ -63,7 +68,7 @@ class Client:
 
     def close(self, reason: str = "The link is closed.") -> None:
         """End the session, so that the agent stops at once. If it does not hear, its watchdog stops it."""
-        with self._lock:
+        with self.lock:
             if self.lost:
                 return
             self.lost = reason
@@ -88,7 +93,7 @@ class Client:
             raise self._broken()
         self.target: str = protocol.text(welcome.payload[protocol.WELCOME.size :])
         self.max_message: int = min(max_message, protocol.MAX_MESSAGE)
-        self.watchdog: float = watchdog_ms / 1000
+        self.watchdog = watchdog_ms / 1000
         self._session, self._sequence = welcome.session, 0
 
     def _upload(self, request: bytes) -> Frame:
@@ -126,7 +131,7 @@ class Client:
                 elif self._answers(answer, frame):
                     self._last_heard = now
                     return self._unless_refused(answer)
-            if now - heard > (patience or self.address.timeout):
+            if now - heard > (patience or self.watchdog):
                 raise self._silent()
             is_due = now - sent > wait + self.address.seconds(len(payload) + len(line.parser.pending) + 32)
             if is_due or (is_damaged and quick):
@@ -150,7 +155,7 @@ class Client:
     def _keep_alive(self) -> None:
         interval = self.watchdog / 5
         while not self._over.wait(interval):
-            with self._lock:
+            with self.lock:
                 try:
                     if not self.lost and time.monotonic() - self._last_heard >= interval / 2:
                         self._ask(Kind.PING)
@@ -158,10 +163,39 @@ class Client:
                     self.close(str(error))  # the next call raises it
 
     def _silent(self) -> TargetError:
-        url, baud, timeout = self.address
+        url, baud, _ = self.address
         if self._session:
-            return TargetError(f"The agent on {url} has not answered for {timeout:g} s: check it and the cable.")
+            return TargetError(f"The agent on {url} has not answered for {self.watchdog:g} s: check it and the cable.")
         return TargetError(f"No agent answers on {url} at {baud} baud: start `spikerig serve` at the far end.")
 
     def _broken(self) -> TargetError:
         return TargetError(f"The agent on {self.address.url} does not follow the protocol in docs/serial.md.")
+
+
+class Lease:
+    """A share in a port's one session, which ends once every share in this process is released or dropped.
+
+    The agent must offer `command`, or else the error says that its target `falls_short`.
+    """
+
+    def __init__(self, address: Address, command: Command, falls_short: str, watchdog: float = math.inf) -> None:
+        with _leasing:
+            shared = [client for client in list(_shares) if client.address.url == address.url and not client.lost]
+            self.client = shared[0] if shared else Client(address, watchdog)
+            _shares[self.client] += 1
+        self.release = weakref.finalize(self, _release, self.client)
+        if not self.client.offers(command):
+            self.release()
+            raise TargetError(f"The agent on {address.url} serves {self.client.target}, which {falls_short}.")
+
+
+_shares = Counter[Client]()
+_leasing = threading.RLock()
+
+
+def _release(client: Client) -> None:
+    with _leasing:
+        _shares[client] -= 1
+        if not _shares[client]:
+            del _shares[client]
+            client.close()

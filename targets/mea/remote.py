@@ -1,0 +1,210 @@
+"""A rig at the far end of the serial link, and the service that `serve` offers one with. See `docs/serial.md`.
+
+A rig file's driver "spikerig" is `RemoteRecorder(port)` or `RemoteStimulator(port, profile, clock)`. Two on one
+port share its session. Each end has its own safety layer, and a train must pass both.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from dataclasses import astuple, dataclass
+
+import numpy as np
+from pydantic import TypeAdapter, ValidationError
+
+from spikerig.models.errors import InputError, TargetError
+from spikerig.targets.mea.devices import Clock, Events, Journal, SpikeSource, Stimulator
+from spikerig.targets.mea.pulses import Capabilities, Pulse, Train, Unit
+from spikerig.targets.mea.safety import Profile, UnsafeError
+from spikerig.targets.serial.agent import Service
+from spikerig.targets.serial.client import Lease
+from spikerig.targets.serial.line import Address
+from spikerig.targets.serial.protocol import Command
+
+WATCHDOG_S = 2.0
+
+_UNITS: tuple[Unit, ...] = ("uA", "mV")
+_TRAIN = struct.Struct("<BddddI")  # unit, amplitude, width, gap, period, count; the channels follow
+_SYNC_ALONE = bytes(_TRAIN.size)  # about as long as a train, so that both take the same time on the wire
+_COUNT = struct.Struct("<I")
+_SPIKE = np.dtype([("time", "<f8"), ("electrode", "<u2")])
+
+
+@dataclass(frozen=True)
+class Description:
+    """What an agent says of its rig."""
+
+    electrodes: tuple[str, ...]
+    wiring: dict[int, str]
+    capabilities: Capabilities
+
+    def __post_init__(self) -> None:
+        _, steps, most, time_step_us, *times_us = astuple(self.capabilities)
+        sizes = [*steps.values(), *most.values(), time_step_us]
+        if (
+            steps.keys() != most.keys()
+            or min(sizes) <= 0
+            or min(times_us) < 0
+            or not math.isfinite(sum(sizes + times_us))
+        ):
+            raise ValueError("steps and limits must be positive and finite")
+
+
+_DESCRIPTION = TypeAdapter(Description)
+
+
+class RemoteStimulator(Stimulator):
+    """The far end's stimulator. If the link is lost, the far end's watchdog stops it."""
+
+    def __init__(self, port: str, profile: Profile, clock: Clock) -> None:
+        self._lease, rig = _reach(port)
+        for channel, electrode in profile.wiring.items():
+            if (theirs := rig.wiring.get(channel)) != electrode:
+                self._close()
+                raise InputError(
+                    f"Channel {channel} goes to electrode {electrode} in this rig file, and to {theirs or 'none'} "
+                    f"at the far end of {port}: make the two agree."
+                )
+        super().__init__(rig.capabilities, profile, clock)
+
+    def _arm(self) -> None:
+        self._call(Command.ARM)
+
+    def _start(self, train: Train | None) -> None:
+        self._call(Command.STIMULATE, pack_train(train))
+
+    def _stop(self) -> None:
+        self._call(Command.STOP)
+
+    def _close(self) -> None:
+        self._lease.release()
+
+    def _call(self, command: Command, body: bytes = b"") -> None:
+        try:
+            self._lease.client.call(command, body)
+        except InputError as error:
+            raise UnsafeError(str(error)) from None
+
+
+class RemoteRecorder(SpikeSource):
+    """The far end's recorder, whose clock is aligned by sync pulses like any other's."""
+
+    def __init__(self, port: str) -> None:
+        self._lease, rig = _reach(port)
+        self.electrodes = rig.electrodes
+
+    def read(self) -> Events:
+        return unpack_events(self._lease.client.call(Command.READ), len(self.electrodes))
+
+    def close(self) -> None:
+        self._lease.release()
+
+
+class RigService(Service):
+    """Offers a rig's two devices. Without a `journal` for its trains, it records but cannot be armed."""
+
+    max_watchdog = WATCHDOG_S
+
+    def __init__(self, name: str, stimulator: Stimulator, source: SpikeSource, journal: Journal | None) -> None:
+        self.name, self._stimulator, self._source, self._journal = name, stimulator, source, journal
+        self._is_read, self._syncs = False, list[float]()
+        self.commands = {
+            Command.DESCRIBE: self._describe,
+            Command.ARM: self._arm,
+            Command.STIMULATE: self._stimulate,
+            Command.STOP: self._stop,
+            Command.READ: self._read,
+        }
+
+    def tend(self) -> None:
+        if not self._is_read:  # no backlog builds up for the next host
+            self._events()
+
+    def release(self) -> None:
+        self._is_read = False
+        self._stimulator.stop()
+
+    def _describe(self, body: bytes) -> bytes:
+        stimulator = self._stimulator
+        rig = Description(self._source.electrodes, dict(stimulator.profile.wiring), stimulator.capabilities)
+        return _DESCRIPTION.dump_json(rig)
+
+    def _arm(self, body: bytes) -> bytes:
+        if self._journal is None:
+            raise UnsafeError("This rig may not stimulate: start `spikerig serve` with --arm and --log.")
+        self._stimulator.arm(self._journal)
+        return b""
+
+    def _stimulate(self, body: bytes) -> bytes:
+        train = unpack_train(body)
+        start = self._stimulator.fire(train)[0] if train else self._stimulator.sync()
+        if self._source.shares_clock:  # it has no sync input, and needs none to know the time
+            self._syncs.append(start)
+        return b""
+
+    def _stop(self, body: bytes) -> bytes:
+        self._stimulator.stop()
+        return b""
+
+    def _read(self, body: bytes) -> bytes:
+        self._is_read = True
+        return pack_events(self._events())
+
+    def _events(self) -> Events:
+        try:
+            times, electrodes, syncs = self._source.read()
+        except TargetError:
+            self._stimulator.stop()
+            raise
+        own, self._syncs = self._syncs, []
+        return Events(times, electrodes, [*syncs, *own])
+
+
+def pack_train(train: Train | None) -> bytes:
+    """Encode a STIMULATE request. None is a sync pulse alone."""
+    if train is None:
+        return _SYNC_ALONE
+    amplitude, unit, width_us, gap_us = astuple(train.pulse)
+    fields = _TRAIN.pack(_UNITS.index(unit), amplitude, width_us, gap_us, train.period_us, train.count)
+    return fields + struct.pack(f"<{len(train.channels)}H", *train.channels)
+
+
+def unpack_train(body: bytes) -> Train | None:
+    """Decode a STIMULATE request. Whether the train is safe is for the safety layer to say."""
+    if body == _SYNC_ALONE:
+        return None
+    n_channels, odd = divmod(len(body) - _TRAIN.size, 2)
+    if odd or not 0 < n_channels <= 2**16 or body[0] >= len(_UNITS):
+        raise UnsafeError("That is not a train.")
+    unit, amplitude, width_us, gap_us, period_us, count = _TRAIN.unpack_from(body)
+    channels = struct.unpack_from(f"<{n_channels}H", body, _TRAIN.size)
+    return Train(channels, Pulse(amplitude, _UNITS[unit], width_us, gap_us), count, period_us)
+
+
+def pack_events(events: Events) -> bytes:
+    """Encode a READ reply."""
+    spikes = np.empty(len(events.times), _SPIKE)
+    spikes["time"], spikes["electrode"] = events.times, events.electrodes
+    return _COUNT.pack(len(spikes)) + spikes.tobytes() + np.array(events.syncs, "<f8").tobytes()
+
+
+def unpack_events(body: bytes, n_electrodes: int) -> Events:
+    """Decode a READ reply."""
+    try:
+        spikes = np.frombuffer(body, _SPIKE, _COUNT.unpack_from(body)[0], offset=_COUNT.size)
+        syncs = np.frombuffer(body[_COUNT.size + spikes.nbytes :], "<f8")
+    except (struct.error, ValueError):
+        raise TargetError("The agent's list of spikes does not follow the protocol.") from None
+    if (spikes["electrode"] >= n_electrodes).any() or not np.isfinite(np.append(spikes["time"], syncs)).all():
+        raise TargetError("The agent sent a spike with no valid time or electrode.")
+    return Events(spikes["time"].astype(np.float64), spikes["electrode"].astype(np.int64), syncs.tolist())
+
+
+def _reach(port: str) -> tuple[Lease, Description]:
+    lease = Lease(Address.parse(port), Command.DESCRIBE, "is not a rig", WATCHDOG_S)
+    try:
+        return lease, _DESCRIPTION.validate_json(lease.client.call(Command.DESCRIBE))
+    except ValidationError as error:
+        lease.release()
+        raise TargetError(f"The agent on {port} describes its rig wrongly: {error.errors()[0]['msg']}.") from None
