@@ -36,18 +36,18 @@ _BLOCK = 1000  # steps whose chance is drawn together, so that how a run is divi
 class Traits:
     """What is fitted. Spreads are standard deviations of natural logarithms, or of log odds."""
 
-    kick_hz: float = 0.1  # the median cell's
-    kick_spread: float = 2.6
-    burst_hz: float = 0.05
-    ignition: float = 0.15  # the mean kick that starts a burst
-    recurrence: float = 0.12  # the sum of a cell's weights, were they all excitatory
-    inhibition: float = 6.0  # how much stronger the synapses of every fifth cell are, which inhibit
-    fatigue: float = 0.02  # what each spike takes from its cell's drive, for about a second
-    reach: float = 1.1  # of a pulse, in electrode spacings
-    shock: float = 0.8  # the median kick of a pulse
-    hearing: float = 0.0  # the log odds that the median electrode detects a spike
-    hearing_spread: float = 2.8
-    drift_spread: float = 0.8
+    kick_hz: float = 0.125  # the median cell's
+    kick_spread: float = 2.82
+    burst_hz: float = 0.0538
+    ignition: float = 0.281  # the mean kick that starts a burst
+    recurrence: float = 0.109  # the sum of a cell's weights, were they all excitatory
+    inhibition: float = 8.26  # how much stronger the synapses of every fifth cell are, which inhibit
+    fatigue: float = 0.0172  # what each spike takes from its cell's drive, for about a second
+    reach: float = 1.29  # of a pulse, in electrode spacings
+    shock: float = 0.786  # the median kick of a pulse
+    hearing: float = -0.838  # the log odds that the median electrode detects a spike
+    hearing_spread: float = 3.75
+    drift_spread: float = 0.76
     drift_s: float = 3500.0
 
 

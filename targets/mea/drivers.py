@@ -32,7 +32,9 @@ def _source(file: rigfile.RigFile, clock: Clock, seed: int) -> SpikeSource:
 
             return OpenEphys(address, electrodes, line, stream)
         case rigfile.RemoteSource(port=port):
-            raise NotImplementedError(port)
+            from spikerig.targets.mea.remote import RemoteRecorder
+
+            return RemoteRecorder(port)
 
 
 def _stimulator(file: rigfile.RigFile, clock: Clock, source: SpikeSource) -> Stimulator:
@@ -46,7 +48,9 @@ def _stimulator(file: rigfile.RigFile, clock: Clock, source: SpikeSource) -> Sti
 
             return Stimjim(port, file.profile, clock)
         case rigfile.SerialStimulator(port=port):
-            raise NotImplementedError(port)
+            from spikerig.targets.mea.remote import RemoteStimulator
+
+            return RemoteStimulator(port, file.profile, clock)
         case rigfile.BuiltInStimulator(driver=driver):
             from spikerig.targets.mea.emulator import EmulatedRecorder, EmulatedStimulator
 

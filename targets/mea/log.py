@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Self, TypeAlias
@@ -67,6 +68,17 @@ def read_log(path: str | os.PathLike[str]) -> tuple[Record, Iterator[Record]]:
         raise InputError(f"{path} is not a log that `spikerig mea` wrote.")
     check_version(header, VERSION, path)
     return header, records
+
+
+@contextmanager
+def reading(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Turn what a record without its fields causes into an error that names the log."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (LookupError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged, or is not the log of an experiment or a loop ({error!r}).") from None
 
 
 def _records(path: Path) -> Iterator[Record]:

@@ -25,8 +25,8 @@ from pydantic import (
 
 from spikerig.models.errors import InputError
 from spikerig.models.files import check_version, existing_file
-from spikerig.targets.mea.pulses import Pulse, Unit
-from spikerig.targets.mea.safety import Limits, Profile
+from spikerig.targets.mea.pulses import Pulse, Train, Unit
+from spikerig.targets.mea.safety import Limits, Profile, check
 
 if TYPE_CHECKING:
     from pydantic_core import ErrorDetails
@@ -201,7 +201,7 @@ class RigFile(_Section):
             raise ValueError("the emulator's culture cannot answer a real stimulator")
         if self.stimulator.driver == "none" and not self.can_simulate_time:
             raise ValueError("a live recorder is aligned by sync pulses, so it needs a real stimulator")
-        self.profile  # noqa: B018  (making it checks it)
+        check(Train(tuple(self.wiring), self.stimulus), self.profile)
         return self
 
     @property

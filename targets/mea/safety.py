@@ -60,7 +60,7 @@ class Profile:
 
 def approve(train: Train, profile: Profile, device: Capabilities) -> Train:
     """Return `train` in the device's steps. It must keep every rule both as it was asked for and as rounded."""
-    _check(train, profile)
+    check(train, profile)
     pulse = train.pulse
     if pulse.unit not in device.amplitude_steps:
         raise UnsafeError(f"This stimulator takes {' or '.join(device.amplitude_steps)}, not {pulse.unit}.")
@@ -75,7 +75,7 @@ def approve(train: Train, profile: Profile, device: Capabilities) -> Train:
         raise UnsafeError(f"This stimulator cannot time a phase or a pause of less than {device.min_time_us:g} us.")
     channels = tuple(sorted(map(operator.index, train.channels)))
     rounded = Train(channels, Pulse(amplitude, pulse.unit, width, gap), operator.index(train.count), period)
-    _check(rounded, profile)
+    check(rounded, profile)
     return rounded
 
 
@@ -88,7 +88,8 @@ def charge_nc(pulse: Pulse, profile: Profile) -> float:
     return abs(pulse.amplitude) / profile.impedance_kohm * pulse.width_us / 1000
 
 
-def _check(train: Train, profile: Profile) -> None:
+def check(train: Train, profile: Profile) -> None:
+    """Refuse a train that breaks a rule, whatever the device."""
     pulse, limits = train.pulse, profile.limits
     _check_form(train, profile)
     most = limits.current_ua if pulse.unit == "uA" else limits.voltage_mv

@@ -1,0 +1,36 @@
+"""A test of a rig's wiring that never arms it."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from spikerig.targets.mea.rig import open_rig
+from spikerig.targets.mea.rigfile import RigFile
+from spikerig.targets.mea.safety import Limits, charge_nc
+
+
+def check_wiring(file: RigFile, seconds: float, seed: int = 0) -> dict[str, Any]:
+    """Reach both devices, align their clocks and listen. It passes if any spike comes from a listed electrode."""
+    with open_rig(file, seed=seed) as rig:
+        rig.read()
+        start = rig.clock.now()
+        rig.wait_until(min(start + seconds, rig.source.end))
+        rig.confirm()
+        counts = np.bincount(rig.read().electrodes, minlength=len(rig.source.electrodes))
+        seconds = rig.clock.now() - start
+    defaults = asdict(Limits())
+    return {
+        "passes": bool(counts.any()),
+        "stimulator": file.stimulator.driver,
+        "source": file.source.driver,
+        "wiring": file.wiring,
+        "pulse": asdict(rig.pulse) | {"charge_nc": charge_nc(rig.pulse, file.profile)},
+        "raised_limits": {key: most for key, most in asdict(file.profile.limits).items() if most > defaults[key]},
+        "sync": rig.alignment and {"offset_s": rig.alignment.offset, "jitter_ms": rig.alignment.jitter * 1000},
+        "seconds": seconds,
+        "spikes": int(counts.sum()),
+        "counts": dict(zip(rig.source.electrodes, counts.tolist(), strict=True)),
+    }
