@@ -13,18 +13,21 @@ from spikerig.host import cade, evolution, training
 from spikerig.host.data import load_data
 from spikerig.host.logic.learning import PATTERNS
 from spikerig.host.logic.paper import example_graph
+from spikerig.host.plasticity.paper import clusters
 from spikerig.host.report import Stage, write_html
 from spikerig.host.runs import check_vacant
 from spikerig.models.errors import TargetError
 from spikerig.models.logic import gates
 from spikerig.models.logic.message_passing import SpikingGraph
+from spikerig.models.pool import PRESETS, pool
+from spikerig.models.quantization import quantize
 from spikerig.models.sew_config import SewConfig
 from spikerig.sim import progress
 from spikerig.sim.backend import Backend, find_backend, run
 from spikerig.sim.conformance import conform
 from spikerig.sim.verdicts import Report
 
-_CONTENTS = ("report.html", "model.snn", "float.snn", "xor.snn", "four_bit_code.snn", "trained", "evolved")
+_CONTENTS = ("report.html", "model.snn", "float.snn", "xor.snn", "four_bit_code.snn", "pool.snn", "trained", "evolved")
 _EPOCHS, _GENERATIONS, _CONFORMED = 15, 10, 20
 
 
@@ -70,8 +73,8 @@ def run_demo(out: Path, seed: int, overwrite: bool) -> Outcome:
     peers = [lava, *(oracle for oracle in oracles if not oracle.missing())]
     report = conform(net, x[:_CONFORMED], peers)
     report = replace(report, notes=[*report.notes, *(f"Left out. {reason}" for reason in missing)])
-    progress.say("Comparing the spiking gates.")
-    circuits = _check_logic(out, peers, seed)
+    progress.say("Comparing the spiking gates and the STDP pool.")
+    circuits = _check_logic(out, peers, seed) | _check_pool(out, peers, seed)
     title = "A SEW ResNet (sew-tiny) on the 8x8 digits"
     write_html(report, out / "report.html", title, stages=stages, record=evolved.record, others=circuits)
     return Outcome(report, circuits, stages[-1].accuracy, missing, out / "report.html")
@@ -87,3 +90,14 @@ def _check_logic(out: Path, peers: Sequence[Backend], seed: int) -> dict[str, Re
         "XOR gate": conform(xor, gates.spike_trains(PATTERNS[None], steps_per_ms=1), peers),
         "Belief propagation on a four-bit code": conform(code.net, streams, peers),
     }
+
+
+def _check_pool(out: Path, peers: Sequence[Backend], seed: int) -> dict[str, Report]:
+    """Conform spikes and learned weights: of the chip's rule on Lava, and of the paper's on the oracles."""
+    (lava, *oracles), rows = peers, clusters(seed)[0][::30]
+    on_chip = quantize(pool(3, plastic=True, seed=seed))
+    on_chip.save(out / "pool.snn")
+    reports = {"STDP pool, by the chip's rule": conform(on_chip, rows, lava)}
+    if oracles:
+        reports["STDP pool, by the paper's rule"] = conform(pool(3, PRESETS["paper"], True, seed), rows, oracles)
+    return reports

@@ -33,11 +33,16 @@ def write_junit(report: Report, path: str | os.PathLike[str], name: str = "spike
     write_bytes(path, _NOT_XML.sub("?", ElementTree.tostring(root, "unicode")).encode())
 
 
+def inert(text: str) -> str:
+    """Keep a spreadsheet from taking text for a formula. A signed number stays as it is."""
+    is_formula = re.match(r"\s*[=+\-@]", text) and not re.fullmatch(r"[+-][\d.,]*([eE][+-]?\d+)?", text)
+    return "'" + text if is_formula else text
+
+
 def write_csv(report: Report, path: str | os.PathLike[str]) -> None:
     """Write the accuracy of each stage, and its agreement with the first."""
     writer = csv.writer(text := io.StringIO())
     writer.writerow(["stage", "samples", "accuracy", "agreement"])
     for score in report.scores:
-        stage = "'" * bool(re.match(r"\s*[=+\-@]", score.stage)) + score.stage  # a file's name is not a formula
-        writer.writerow([stage, report.samples, score.accuracy, score.agreement])
+        writer.writerow([inert(score.stage), report.samples, score.accuracy, score.agreement])
     write_bytes(path, text.getvalue().encode(errors="replace"))

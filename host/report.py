@@ -11,6 +11,7 @@ import jinja2
 
 from spikerig.host import figures
 from spikerig.host.runs import Record
+from spikerig.host.sections import Section
 from spikerig.models.files import write_bytes
 from spikerig.sim.verdicts import Report
 
@@ -53,6 +54,11 @@ def write_html(
         evolution=record and record.evolution and figures.evolution(record.evolution),
         rasters=reference and figures.rasters(reference, (peers[0], report.excerpts[peers[0]]) if peers else None),
     )
+
+
+def write_sections(path: str | os.PathLike[str], title: str, sections: Sequence[Section]) -> None:
+    """Write a page of tables and figures."""
+    write_page(path, "sections", title=title, sections=sections)
 
 
 def write_page(path: str | os.PathLike[str], template: str, **context: object) -> None:

@@ -18,7 +18,8 @@ from scipy.sparse.csgraph import connected_components
 
 from spikerig.models.arrays import as_count
 from spikerig.models.errors import InputError
-from spikerig.models.populations import LIF, Graded, Input, Population
+from spikerig.models.plasticity import STDP
+from spikerig.models.populations import LIF, Graded, Input, Population, emits_spikes
 from spikerig.models.projections import Projection
 from spikerig.models.ranges import Range, check_integer, output_range
 
@@ -113,6 +114,11 @@ class Network:
         return {name: p for name, p in self.populations.items() if isinstance(p, LIF)}
 
     @cached_property
+    def plastic(self) -> Mapping[str, STDP]:
+        """The projections that learn, by name."""
+        return {p.name: p for p in self.projections if isinstance(p, STDP)}
+
+    @cached_property
     def incoming(self) -> Mapping[str, Sequence[Projection]]:
         """The projections that end at each population."""
         incoming: dict[str, list[Projection]] = {name: [] for name in self.populations}
@@ -193,6 +199,13 @@ class Network:
             )
         if self.integer and projection.weight.dtype != np.int16:
             raise InputError(f"The weights of {projection} must be whole 16-bit numbers in an integer network.")
+        if isinstance(projection, STDP):
+            if not (emits_spikes(source) and isinstance(target, LIF)):
+                raise InputError(f"{projection} learns from spike times, so both of its ends must spike.")
+            if self.plastic[projection.name] is not projection:
+                raise InputError(f"Two plastic projections are called '{projection.name}': give each a name.")
+            if self.integer:
+                projection.check_integer()
 
 
 def _in_order(nodes: Iterable[Any], edges: Iterable[tuple[Any, Any]], fault: str) -> list[Any]:

@@ -6,9 +6,12 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from spikerig.models.arrays import Array, per_neuron
 from spikerig.models.errors import UnsupportedError
 from spikerig.models.network import Network
+from spikerig.models.plasticity import STDP
 from spikerig.models.populations import Input, Population, emits_spikes
 from spikerig.models.projections import Projection, Sparse
 
@@ -68,9 +71,7 @@ def isolate(net: Network, name: str, neurons: Array | None = None) -> tuple[Netw
             key: per_neuron(x, population.shape)[neurons] for key, x in population.parameters.items()
         }
         population = replace(population, shape=(len(neurons),), **chosen)
-        for i, p in enumerate(projections):
-            rows = p.matrix(net[p.source].shape, net[name].shape)[neurons]
-            projections[i] = Sparse.from_matrix(p.source, name, rows, delay=p.delay, exponent=p.exponent)
+        projections = [_onto(net, p, neurons) for p in projections]
     drivers = {feedback if source == name else source: source for source in _sources(net, projections)}
     projections = [replace(p, source=feedback) if p.source == name else p for p in projections]
     inputs = {port: _as_input(net, source) for port, source in drivers.items()}
@@ -93,6 +94,15 @@ def stages(net: Network, max_projections: int, max_synapses: int) -> Iterator[Ne
         n_projections += len(incoming)
         n_synapses += size
     yield cut(net, keep)
+
+
+def _onto(net: Network, p: Projection, neurons: Array) -> Sparse:
+    """Keep the synapses that end at `neurons`, which are in rising order."""
+    if isinstance(p, STDP):
+        kept = np.isin(p.post, neurons)
+        return replace(p, weight=p.weight[kept], pre=p.pre[kept], post=np.searchsorted(neurons, p.post[kept]))
+    rows = p.matrix(net[p.source].shape, net[p.target].shape)[neurons]
+    return Sparse.from_matrix(p.source, p.target, rows, delay=p.delay, exponent=p.exponent)
 
 
 def _sources(net: Network, projections: list[Projection]) -> list[str]:

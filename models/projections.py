@@ -1,4 +1,4 @@
-"""The four kinds of projection. Each is a linear map from one population to another, with a delay.
+"""The four kinds of static projection. Each is a linear map from one population to another, with a delay.
 
 Neurons are numbered in C order, so a dense or sparse projection flattens its ends as torch does.
 """
@@ -50,6 +50,11 @@ class Projection(ABC):
 
     def __str__(self) -> str:
         return f"{self.source} -> {self.target}"
+
+    @property
+    def extreme(self) -> Array:
+        """The furthest from zero that each weight can get during a run."""
+        return np.asarray(self.weight)
 
     @abstractmethod
     def fits(self, source: Shape, target: Shape) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from spikerig.models import chips
 from spikerig.models.arrays import Array, as_count
 from spikerig.models.errors import InputError, UnsupportedError
 from spikerig.models.network import Network
+from spikerig.models.plasticity import STDP, WEIGHT_MAX
 from spikerig.models.populations import LIF, Graded, Input, Population, emits_spikes
 from spikerig.models.projections import Projection
 from spikerig.models.ranges import DECAY_UNIT, STATE_MAX, Range, drive_bounds, output_range, state_range
@@ -132,8 +134,11 @@ class _Layer:
         # The float drive that one integer unit from the source causes, for a weight of 1.
         self.units = [2.0**p.exponent / gains[p.source] for p in incoming]
         peaks = [2.0**-p.exponent * clip if clip else _peak(p.weight) for p in incoming]
+        self.plastic = [i for i, p in enumerate(incoming) if isinstance(p, STDP)]
+        for i in self.plastic:
+            peaks[i] = abs(cast(STDP, incoming[i]).limit)
         self.peaks = [peak * unit for peak, unit in zip(peaks, self.units, strict=True)]
-        self.step = None if clip else self._common_step()
+        self.step = None if clip or self.plastic else self._common_step()
 
     def fit(self, name: str) -> tuple[LIF | Graded, list[Projection]]:
         """Round at the finest gain at which nothing can overflow."""
@@ -142,6 +147,9 @@ class _Layer:
         while True:
             if self.step and (multiple := math.floor(gain * self.step / 2**self.base + _TOLERANCE)):
                 gain = multiple * 2**self.base / self.step
+            if self.plastic:  # an additive rule stops only at the chip's largest weight, so put the limit there
+                full = WEIGHT_MAX / self.peaks[self.plastic[0]]
+                gain = full * 2 ** math.floor(math.log2(gain / full) + _TOLERANCE)
             population, incoming = self._round_population(gain), self._round_weights(gain)
             reach = state_range(population, drive_bounds(population.shape, incoming, self.ranges))
             is_least_exact = math.isclose(gain, least_exact)  # it is better to be exact than to leave room
@@ -204,6 +212,9 @@ class _Layer:
     def _round_weights(self, gain: float) -> list[Projection]:
         rounded = []
         for projection, unit, peak in zip(self.incoming, self.units, self.peaks, strict=True):
+            if isinstance(projection, STDP):
+                rounded.append(_round_plastic(projection, unit * gain))
+                continue
             needed = math.log2(peak * gain / self.top) - _TOLERANCE if peak else 0
             exponent = max(self.base, math.ceil(needed))
             weight = np.rint(projection.weight * (unit * gain / 2**exponent))
@@ -231,6 +242,16 @@ class _Layer:
             reset_voltage=np.rint(p.reset_voltage * gain),
             gain=gain,
         )
+
+
+def _round_plastic(p: STDP, gain: float) -> STDP:
+    """Give plastic weights the chip's 8 unsigned bits, since small steps need them all, and round the rule."""
+    needed = math.log2(abs(p.limit) * gain / WEIGHT_MAX) - _TOLERANCE
+    exponent = max(chips.WEIGHT_EXPONENT - 1, math.ceil(needed))
+    scale = gain / 2**exponent
+    limit = p.sign * (max(round(abs(p.limit) * scale), 1) if p.on_chip().mu else WEIGHT_MAX)
+    rate = p.rate if p.on_chip().mu else min(p.rate * p.limit * scale / limit, 1)
+    return replace(p, weight=np.rint(p.weight * scale), limit=limit, exponent=exponent, rate=rate).on_chip()
 
 
 def _on_decay_grid(lif: LIF) -> LIF:

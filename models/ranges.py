@@ -35,8 +35,8 @@ def drive_bounds(shape: Shape, incoming: Iterable[Projection], ranges: Mapping[s
         source, scale = ranges[projection.source], 2.0**projection.exponent
         # Padding and empty delay lines deliver zeros, whatever the source's own range.
         least, most = min(source.low, 0) * scale, max(source.high, 0) * scale
-        excitation = projection.sum_by_target(np.maximum(projection.weight, 0), shape)
-        inhibition = projection.sum_by_target(np.minimum(projection.weight, 0), shape)
+        excitation = projection.sum_by_target(np.maximum(projection.extreme, 0), shape)
+        inhibition = projection.sum_by_target(np.minimum(projection.extreme, 0), shape)
         low = low + excitation * least + inhibition * most
         high = high + excitation * most + inhibition * least
     return low, high

@@ -15,12 +15,13 @@ from spikerig.models.arrays import Array
 from spikerig.models.errors import InputError
 from spikerig.models.files import check_version, existing_file, write_bytes
 from spikerig.models.network import Network
+from spikerig.models.plasticity import STDP
 from spikerig.models.populations import LIF, Graded, Input
 from spikerig.models.projections import Conv, Dense, OneToOne, Sparse
 
 VERSION = 1
 _POPULATIONS = {kind.__name__: kind for kind in (Input, LIF, Graded)}
-_PROJECTIONS = {kind.__name__: kind for kind in (Dense, OneToOne, Sparse, Conv)}
+_PROJECTIONS = {kind.__name__: kind for kind in (Dense, OneToOne, Sparse, Conv, STDP)}
 
 
 def write(net: Network, path: str | os.PathLike[str]) -> None:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
+from types import MappingProxyType
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -21,10 +22,19 @@ from spikerig.sim.signals import Inputs, Signals, by_port, encode, extent, signa
 
 
 class Trace(NamedTuple):
-    """What a backend computed: each array is (samples, steps, *shape), under its population's name."""
+    """What a backend computed: each array is (samples, steps, *shape), under its population's name.
+
+    `weights` has each plastic projection's final weights, as (samples, synapses) in float64.
+    """
 
     activity: Signals
     voltages: Signals
+    weights: Mapping[str, Array] = MappingProxyType({})
+
+    def of(self, samples: slice, steps: slice = slice(None)) -> Trace:
+        """View some of the samples and steps."""
+        activity, voltages = ({name: x[samples, steps] for name, x in part.items()} for part in self[:2])
+        return Trace(activity, voltages, {name: w[samples] for name, w in self.weights.items()})
 
 
 class Replay(NamedTuple):
@@ -159,7 +169,13 @@ def run(
     check_memory(net, signals, names, voltages)
     backend.check(net)
     trace = backend.run(net, signals, names, voltages)
-    return Recording(trace.activity, net.output, trace.voltages, backend.name, (net, signals))
+    backend.refuse(unlearned(net, trace))
+    return Recording(trace.activity, net.output, trace.voltages, backend.name, (net, signals), dict(trace.weights))
+
+
+def unlearned(net: Network, trace: Trace) -> list[str]:
+    """A backend that knows nothing of STDP would take it for static synapses, and return no weights."""
+    return [f"{p} learns by STDP" for name, p in net.plastic.items() if name not in trace.weights]
 
 
 def connect(net: Network, target: str | Backend = "engine") -> Link:
@@ -173,7 +189,7 @@ def check_memory(net: Network, signals: Signals, record: Iterable[str], voltages
     """Refuse a recording that cannot fit in this machine's memory."""
     n_samples, n_steps = extent(signals)
     a_step = sum(net[name].size * (np.dtype(signal_dtype(net, name)).itemsize + 8 * voltages) for name in record)
-    needed = a_step * n_samples * n_steps
+    needed = n_samples * (a_step * n_steps + sum(8 * len(p.weight) for p in net.plastic.values()))
     if needed > 2**28 and needed > (free := psutil.virtual_memory().available):
         raise InputError(
             f"Recording this takes {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free: "
@@ -187,6 +203,7 @@ def empty_trace(net: Network, n_samples: int, n_steps: int, record: Sequence[str
     return Trace(
         {name: np.zeros(shape, signal_dtype(net, name)) for name, shape in shapes.items()},
         {name: np.zeros(shape) for name, shape in shapes.items() if voltages and name in net.lifs},
+        {name: np.zeros((n_samples, len(p.weight))) for name, p in net.plastic.items()},
     )
 
 
@@ -199,12 +216,14 @@ def run_in_stages(
     voltages: bool,
 ) -> Trace:
     """Run the parts of a network in order, each driven by what the same backend computed before."""
-    known, result = dict(signals), Trace({}, {})
+    known, result, weights = dict(signals), Trace({}, {}), dict[str, Array]()
     for i, stage in enumerate(progress.track(stages, f"Running on {backend.name}")):
         needed = {name for later in stages[i + 1 :] for name in later.inputs}
-        if names := [name for name in stage.neurons if name in needed or name in record]:
+        wanted = {*needed, *record, *(p.target for p in stage.plastic.values())}
+        if names := [name for name in stage.neurons if name in wanted]:
             trace = run_stage(stage, {name: known[name] for name in stage.inputs}, names, voltages)
             known = {name: x for name, x in (known | trace.activity).items() if name in needed}
-            for kept, computed in zip(result, trace, strict=True):
+            for kept, computed in zip(result[:2], trace[:2], strict=True):
                 kept.update({name: x for name, x in computed.items() if name in record})
-    return result
+            weights |= trace.weights
+    return result._replace(weights=weights)

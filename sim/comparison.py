@@ -10,6 +10,7 @@ import numpy as np
 from spikerig.models.arrays import Array
 from spikerig.models.errors import InputError
 from spikerig.models.network import Network
+from spikerig.models.plasticity import STDP
 from spikerig.sim.backend import Trace
 from spikerig.sim.verdicts import Mismatch, Quantity
 
@@ -25,6 +26,7 @@ class Comparison:
     reference: Trace
     spikes: int = 0
     neurons: int = 0
+    weights: int = 0
     mismatches: int = 0
     first: Mismatch | None = None
     populations: list[str] = field(default_factory=list)
@@ -58,6 +60,28 @@ class Comparison:
             self.differing += [name] * bool(wrong.any())
             self.neurons += expected.shape[2]
             self.mismatches += int(wrong.sum())
+        for name in filter(actual.weights.__contains__, self.reference.weights):
+            self._add_weights(self.net.plastic[name], actual.weights[name], neurons)
+
+    def _add_weights(self, p: STDP, given: Array, neurons: Array | None) -> None:
+        synapses = np.arange(len(p.post)) if neurons is None else np.flatnonzero(np.isin(p.post, neurons))
+        expected = self.reference.weights[p.name][:, synapses]
+        if given.shape != expected.shape or given.dtype.kind not in "iuf":
+            raise InputError(f"The weights of '{p.name}' must be numbers of shape {expected.shape}.")
+        differs = self._differs("weight", expected, given, 0)
+        self.weights += differs.size
+        self.mismatches += int(differs.sum())
+        if differs.any():
+            self.differing += [p.target] * (p.target not in self.differing)
+            sample, column = map(int, np.unravel_index(differs.argmax(), differs.shape))
+            if self.first is None or sample < self.first.sample:  # a spike that differs comes before the last step
+                neuron, source = int(p.post[synapses[column]]), (p.source, int(p.pre[synapses[column]]))
+                where = sample, self.reference.activity[p.target].shape[1] - 1, neuron, self._index(p.target, neuron)
+                values = float(expected[sample, column]), float(given[sample, column])
+                self.first = Mismatch(p.target, *where, "weight", *values, source)
+
+    def _index(self, name: str, neuron: int) -> tuple[int, ...]:
+        return tuple(map(int, np.unravel_index(neuron, self.net[name].shape)))
 
     def _like(self, name: str, expected: Array, given: Array) -> Array:
         if given.dtype.kind not in "biuf":
@@ -69,7 +93,7 @@ class Comparison:
     def _differs(self, quantity: Quantity, expected: Array, given: Array, allowed: Array | float) -> Array:
         if quantity != "spike" and not self.net.integer:
             precision = max(FLOAT_TOLERANCE, 100 * float(np.finfo(given.dtype).eps) if given.dtype.kind == "f" else 0)
-            allowed = allowed + precision * max(np.abs(expected).max(), 1)
+            allowed = allowed + precision * np.abs(expected).max(initial=1)
         if not np.any(allowed):
             return np.asarray(expected != given)
         return np.asarray(~(np.abs(expected - given) <= allowed))  # so that NaN differs
@@ -81,7 +105,7 @@ class Comparison:
         sample, step, column = at = tuple(map(int, np.unravel_index(differs.argmax(), differs.shape)))
         if self.first is None or (sample, step) < (self.first.sample, self.first.step):
             neuron = column if neurons is None else int(neurons[column])
-            index = tuple(map(int, np.unravel_index(neuron, self.net[name].shape)))
+            index = self._index(name, neuron)
             self.first = Mismatch(name, sample, step, neuron, index, quantity, float(expected[at]), float(given[at]))
 
 

@@ -17,13 +17,13 @@ from spikerig.models.arrays import Array
 from spikerig.models.errors import InputError, TargetError
 from spikerig.models.network import Network
 from spikerig.sim import progress, signals
-from spikerig.sim.backend import Backend, Trace, find_backend, installed_backends, run
+from spikerig.sim.backend import Backend, Trace, find_backend, installed_backends, run, unlearned
 from spikerig.sim.comparison import Comparison
 from spikerig.sim.diagnosis import diagnose, quantization_losses, run_alone
 from spikerig.sim.engine import Engine
 from spikerig.sim.recording import Recording
 from spikerig.sim.signals import Inputs
-from spikerig.sim.verdicts import Report, Result, Score
+from spikerig.sim.verdicts import Report, Result, Score, Verdict
 
 # A backend or its name, or a recording or its file.
 Peer: TypeAlias = str | os.PathLike[str] | Backend | Recording
@@ -32,6 +32,7 @@ _RANDOM_SAMPLES = 4
 _EXCERPT_STEPS = 80
 _EXACT = "Every spike and graded value equals the engine's."
 _BOUNDED = "Driven by the engine's spikes, every voltage is within the bound on rounding of the engine's."
+_WEIGHTS = {True: " So does every learned weight.", False: " Learned weights agree to one part in a billion."}
 
 
 def conform(
@@ -133,7 +134,10 @@ class _Check:
         activity = {net.output if key == "output" else key: x for key, x in recording.items() if key not in net.inputs}
         if strangers := sorted(activity.keys() - net.neurons.keys()):
             raise InputError(f"{name} holds '{strangers[0]}', but the populations are: {', '.join(net.neurons)}.")
-        trace, comparison = Trace(activity, dict(recording.voltages)), self._comparison(self.voltages)
+        trace, comparison = (
+            Trace(activity, dict(recording.voltages), recording.weights),
+            self._comparison(self.voltages),
+        )
         try:
             comparison.add(trace)
         except InputError as error:
@@ -155,6 +159,8 @@ class _Check:
                 backend.run(net, self.signals, list(net.neurons), self.voltages),
                 self._comparison(),
             )
+            if ignored := unlearned(net, trace):
+                return Result(name, "skipped", f"It cannot run this network: {ignored[0]}.")
             comparison.add(trace)
             self._keep_answers(name, trace)
             notes = ["The engine is the reference, so this shows only that it repeats."] * isinstance(backend, Engine)
@@ -184,9 +190,8 @@ class _Check:
     def _comparison(self, voltages: bool = False) -> Comparison:
         if voltages and not self.reference.voltages:
             self.reference = run(self.net, self.inputs, Engine(), "all", voltages=True)
-        return Comparison(
-            self.net, Trace(self.known, dict(self.reference.voltages) if voltages or self.voltages else {})
-        )
+        levels = dict(self.reference.voltages) if voltages or self.voltages else {}
+        return Comparison(self.net, Trace(self.known, levels, self.reference.weights))
 
     def _excerpt(self, activity: signals.Signals) -> signals.Signals:
         n_samples = math.ceil(_EXCERPT_STEPS / self.n_steps)
@@ -208,12 +213,15 @@ class _Check:
         net, first = self.net, comparison.first
         if left_out := [key for key in net.neurons if key not in comparison.populations]:
             notes = [*notes, f"Not recorded, so not compared: {', '.join(left_out)}."]
+        if net.plastic and not comparison.weights:
+            notes = [*notes, "The learned weights were not recorded, so not compared."]
         counts = comparison.spikes, comparison.neurons, comparison.mismatches
-        rule = _BOUNDED if bounded else _EXACT
+        rule = (_BOUNDED if bounded else _EXACT) + _WEIGHTS[net.integer] * bool(comparison.weights)
         if first:
             diagnosis = diagnose(net, self.known, peer, first, comparison.differing)
-            return Result(name, "mismatch", rule, *counts, first, diagnosis, notes)
+            return Result(name, "mismatch", rule, *counts, first, diagnosis, notes, 0, comparison.weights)
         if not comparison.spikes or (net.lifs and not any(self.known[key].any() for key in net.lifs)):
             reason = "No spike was there to compare, which proves nothing: use an input that makes the network fire."
             return Result(name, "silent", reason, *counts, notes=notes)
-        return Result(name, "bounded" if bounded else "spike-exact", rule, *counts, notes=notes)
+        verdict: Verdict = "bounded" if bounded else "spike-exact"
+        return Result(name, verdict, rule, *counts, notes=notes, weights_compared=comparison.weights)

@@ -56,7 +56,7 @@ def diagnose(
     if isinstance(peer, Backend):
         alone = _rerun_backend(net, known, peer, first)
     elif isinstance(peer, Trace):
-        alone = _rerun_recording(net, known, Trace(*({key: x[samples] for key, x in part.items()} for part in peer)))
+        alone = _rerun_recording(net, known, peer.of(samples))
     else:
         alone = _Alone({key: key in differing for key in net.neurons}, {})
     steps = range(max(first.step - _WINDOW, 0), min(first.step + _WINDOW + 1, known[name].shape[1]))
@@ -105,7 +105,7 @@ def _rerun_recording(net: Network, known: Signals, recorded: Trace) -> _Alone:
     for name in (name for name in net.neurons if name in recorded.activity):
         if alone := run_alone(Engine(), net, name, driving, voltages=True):
             comparison = Comparison(net, alone.trace)
-            comparison.add(Trace({name: recorded.activity[name]}, recorded.voltages))
+            comparison.add(recorded._replace(activity={name: recorded.activity[name]}))
             result.differs[name] = bool(comparison.mismatches)
     return result
 

@@ -19,14 +19,15 @@ from spikerig.models.network import Network
 from spikerig.sim import signals
 
 VERSION = 1
-_VOLTAGE = ":voltage"
+_VOLTAGE, _WEIGHTS = ":voltage", ":weights"
 
 
 @dataclass(frozen=True, eq=False)
 class Recording(Mapping[str, Array]):
     """What populations emitted, by name, as (samples, steps, *shape) in the network's own time.
 
-    `voltages` holds, if they were asked for, each LIF population's voltages after any reset.
+    `voltages` holds, if they were asked for, each LIF population's voltages after any reset. `weights` holds
+    each plastic projection's final weights, as (samples, synapses).
     """
 
     activity: Mapping[str, Array]
@@ -35,6 +36,7 @@ class Recording(Mapping[str, Array]):
     backend: str = ""
     # What was run: the network and its encoded input or, once stored, their hashes.
     origin: tuple[Network, signals.Signals] | tuple[str, str] | None = field(default=None, repr=False)
+    weights: Mapping[str, Array] = field(default_factory=dict)
 
     @property
     def output(self) -> Array:
@@ -72,6 +74,7 @@ class Recording(Mapping[str, Array]):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an `.npz` file that holds `output` and each recorded population."""
         arrays = {"output": self.output, **self.activity} | {k + _VOLTAGE: v for k, v in self.voltages.items()}
+        arrays |= {name + _WEIGHTS: w for name, w in self.weights.items()}
         header = {
             "version": VERSION,
             "backend": self.backend,
@@ -93,16 +96,19 @@ class Recording(Mapping[str, Array]):
         arrays = read_npz(path)
         with zipfile.ZipFile(path) as npz:
             comment = npz.comment
-        voltages = {k.removesuffix(_VOLTAGE): arrays.pop(k) for k in list(arrays) if k.endswith(_VOLTAGE)}
+        voltages, weights = (
+            {key.removesuffix(suffix): arrays.pop(key) for key in list(arrays) if key.endswith(suffix)}
+            for suffix in (_VOLTAGE, _WEIGHTS)
+        )
         if not comment.startswith(b'{"spikerig"'):
-            return cls(arrays, voltages=voltages)
+            return cls(arrays, voltages=voltages, weights=weights)
         try:
             header = json.loads(comment)["spikerig"]
             check_version(header, VERSION, path)
             origin = tuple(header["hashes"]) if header["hashes"] else None
             if header["output"] != "output":
                 del arrays["output"]
-            return cls(arrays, header["output"], voltages, header["backend"], origin)
+            return cls(arrays, header["output"], voltages, header["backend"], origin, weights)
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
             raise InputError(f"{path} has a damaged header ({error!r}).") from None
 

@@ -8,13 +8,16 @@ from typing import Any, Literal, TypeAlias
 
 from spikerig.models.arrays import Array
 
-Quantity: TypeAlias = Literal["spike", "value", "voltage"]
+Quantity: TypeAlias = Literal["spike", "value", "voltage", "weight"]
 Verdict: TypeAlias = Literal["spike-exact", "bounded", "mismatch", "silent", "skipped", "unavailable"]
 
 
 @dataclass(frozen=True)
 class Mismatch:
-    """One neuron and step at which a backend differs from the engine. `neuron` counts in C order."""
+    """One neuron and step at which a backend differs from the engine. `neuron` counts in C order.
+
+    A learned weight is compared at the last step. It is on the synapse from `source`, a population and its neuron.
+    """
 
     population: str
     sample: int
@@ -24,12 +27,14 @@ class Mismatch:
     quantity: Quantity
     expected: float
     actual: float
+    source: tuple[str, int] | None = None
 
     def __str__(self) -> str:
         at = f" {self.index}" if self.index[1:] else ""
+        what = self.quantity + (f" from neuron {self.source[1]} of '{self.source[0]}'" if self.source else "")
         return (
             f"population '{self.population}', sample {self.sample}, step {self.step}, neuron {self.neuron}{at}: "
-            f"its {self.quantity} is {self.actual:.10g}, and the engine's is {self.expected:.10g}"
+            f"its {what} is {self.actual:.10g}, and the engine's is {self.expected:.10g}"
         )
 
 
@@ -63,7 +68,7 @@ class Result:
     """One backend or recording, compared with the engine by `rule`.
 
     `spikes_compared` counts the engine's spikes, binary and graded, among the neurons that were compared.
-    `mismatches` counts neuron-steps. `notes` says what was left out.
+    `mismatches` counts neuron-steps and learned weights. `notes` says what was left out.
     """
 
     backend: str
@@ -76,6 +81,7 @@ class Result:
     diagnosis: Diagnosis | None = None
     notes: Sequence[str] = ()
     seconds: float = 0.0
+    weights_compared: int = 0
 
     @property
     def passed(self) -> bool:
@@ -87,7 +93,8 @@ class Result:
             return f"{self.backend}: {self.verdict}. {self.rule}"
         if self.first_mismatch is None:
             n = self.spikes_compared
-            return f"{self.backend}: {self.verdict} over {n:,} spike{'s' * (n > 1)}."
+            weights = f", and {self.weights_compared:,} learned weights agree" if self.weights_compared else ""
+            return f"{self.backend}: {self.verdict} over {n:,} spike{'s' * (n > 1)}{weights}."
         summary = f"{self.backend}: {self.mismatches:,} mismatches. The first is in {self.first_mismatch}."
         return f"{summary} {self.diagnosis}" if self.diagnosis else summary
 

@@ -11,6 +11,7 @@ from spikerig.models import chips
 from spikerig.models.arrays import Array
 from spikerig.models.network import Network
 from spikerig.models.passes import isolate
+from spikerig.models.plasticity import STDP
 from spikerig.models.populations import Graded
 from spikerig.sim import progress
 from spikerig.sim.engine import Engine
@@ -43,7 +44,12 @@ class Cost:
 
 def measure(net: Network, inputs: Inputs) -> Cost:
     """Run `inputs` on the engine. A synaptic operation is one spike, binary or graded, through one non-zero weight."""
-    signals, engine = encode(net, inputs), Engine()
+    return count(net, encode(net, inputs))
+
+
+def count(net: Network, signals: Signals) -> Cost:
+    """Do as `measure`, on input that is encoded already."""
+    engine = Engine()
     (n_samples, n_steps), n_neurons = extent(signals), sum(p.size for p in net.neurons.values())
     probes = {name: (_Probe(net, name, counts=True), _Probe(net, name, counts=False)) for name in net.neurons}
     spikes, operations, peaks = (dict.fromkeys(net.neurons, 0.0) for _ in range(3))
@@ -73,7 +79,8 @@ class _Probe:
 
     def __init__(self, net: Network, name: str, counts: bool) -> None:
         part, self.drivers = isolate(net, name)
-        projections = [replace(p, weight=p.weight != 0, exponent=0) if counts else p for p in part.projections]
+        projections = [p.static(p.extreme) if isinstance(p, STDP) else p for p in part.projections]
+        projections = [replace(p, weight=p.weight != 0, exponent=0) if counts else p for p in projections]
         self.counts = counts
         self.net = Network({**part.populations, name: Graded(net[name].shape)}, projections, name)
 

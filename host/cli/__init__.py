@@ -2,7 +2,7 @@
 
 import typer
 
-from spikerig.host.cli import checking, learning, logic, shipping
+from spikerig.host.cli import checking, features, learning, logic, mea, recordings, reproduce, serving, shipping
 
 app = typer.Typer(
     help="What you train is what runs, spike for spike, or we name the first neuron that differs.",
@@ -21,10 +21,14 @@ for function in (
     checking.conform,
     logic.infer,
     logic.decode,
-    logic.reproduce,
+    features.features,
+    serving.serve,
     shipping.doctor,
 ):
     app.command()(function)
+mea.app.command()(recordings.info)
+app.add_typer(mea.app, name="mea")
+app.add_typer(reproduce.app, name="reproduce")
 
 
 def main() -> None:

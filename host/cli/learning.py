@@ -106,7 +106,7 @@ def demo(
         extra = [replace(r, backend=f"{r.backend}: {name}") for name, x in outcome.circuits.items() for r in x.results]
         show_report(output, replace(outcome.report, results=[*outcome.report.results, *extra]))
         output.data["results"] = outcome.report.as_dict()["results"]
-        output.data["gates"] = {name: report.as_dict() for name, report in outcome.circuits.items()}
+        output.data["others"] = {name: report.as_dict() for name, report in outcome.circuits.items()}
         output.data |= {
             "test_accuracy": outcome.test_accuracy,
             "missing": outcome.missing,

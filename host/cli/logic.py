@@ -1,4 +1,4 @@
-"""`infer`, `decode` and `reproduce`."""
+"""`infer` and `decode`."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from typer import Argument, Option
 
 from spikerig.host.cli import sources
 from spikerig.host.cli.output import Json, LavaPython, Output, Seed, command
+from spikerig.host.cli.sources import Target
 from spikerig.models.errors import InputError
 
 if TYPE_CHECKING:
     from spikerig.host.logic.decoding import ErrorRates
 
-Target = Annotated[str, Option(help="Where the neurons run.")]
 _LISTED = 12  # indices in a line of text; --json has them all
 
 
@@ -124,33 +124,6 @@ def decode(
         else:
             levels = sources.numbers(sweep, float, "--sweep")
             _show_sweep(output, decoding.sweep(checks, levels, frames, target, max_steps=max_steps, seed=seed), plot)
-
-
-def reproduce(
-    paper: Annotated[str, Argument(help="gates")],
-    out: Annotated[Path | None, Option(help="A folder for report.html, which has the figures.")] = None,
-    seconds: Annotated[float, Option(min=0.01, max=1000, help="Simulated time for each message.")] = 100,
-    target: Target = "engine",
-    seed: Seed = 0,
-    lava_python: LavaPython = None,
-    as_json: Json = False,
-) -> None:
-    """Run a paper's experiments, and show our results beside its own."""
-    with command(as_json, lava_python) as output:
-        from spikerig.host.logic import paper as experiments
-        from spikerig.host.logic import report
-        from spikerig.sim.backend import find_backend
-
-        if paper != "gates":
-            raise InputError(f"There is no paper '{paper}' to reproduce. There is: gates.")
-        result = experiments.reproduce(find_backend(target), seconds, seed)
-        output.data = asdict(result)
-        for table in report.tables(result):
-            output.table(*table)
-        if out:
-            report.write_html(result, target, out / "report.html")
-            output.data["report"] = out / "report.html"
-        output.say(f"The figures are in {out / 'report.html'}." if out else "--out DIR draws the figures.")
 
 
 def _show_sweep(output: Output, rows: list[ErrorRates], plot: Path | None) -> None:

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
+from spikerig.host.sections import Section
 from spikerig.models.errors import SpikerigError
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and send all else to stderr.")]
@@ -48,6 +49,14 @@ class Output:
         for row in rows:
             table.add_row(*(Text(f"{cell:,}" if type(cell) is int else str(cell)) for cell in row))
         self.page.append(table)
+
+    def sections(self, sections: Iterable[Section]) -> None:
+        """Add the tables and the remarks of a report."""
+        for section in sections:
+            if section.table:
+                self.table(*section.table)
+            if section.text:
+                self.say(section.text)
 
 
 @contextlib.contextmanager

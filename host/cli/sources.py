@@ -26,6 +26,7 @@ InputFile = Annotated[
     Option("--input", help="An .npy array (samples, steps, *shape), or an .npz with one for each port."),
 ]
 Data = Annotated[str | None, Option(help="A labelled data set, as for train. Its test split is used.")]
+Target = Annotated[str, Option(help="Where the neurons run.")]
 Limit = Annotated[int | None, Option(min=1, help="Use at most this many samples.")]
 Chip = Annotated[str | None, Option(help="Quantise for loihi1 or loihi2.")]
 Bits = Annotated[int | None, Option(help="Quantise with weights of this many bits, from 2 to 8.")]

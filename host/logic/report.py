@@ -1,22 +1,14 @@
-"""The gates paper's results beside ours, as tables and as a page."""
+"""The gates paper's results beside ours, as sections of a report."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
-from typing import NamedTuple
 
 from spikerig.host.logic.paper import TRUTH_TABLE, Reproduction
+from spikerig.host.sections import Section, Table
 
 
-class Table(NamedTuple):
-    """Text in rows. A header that starts with '>' is that of a column of numbers."""
-
-    header: Sequence[str]
-    rows: Sequence[Sequence[str]]
-
-
-def tables(result: Reproduction) -> tuple[Table, Table, Table, Table]:
+def tables(result: Reproduction) -> list[Section]:
     """Return the truth table, the sample spike trains, Figure 3's errors and the four-bit code's messages."""
 
     def bits(values: Sequence[int | None]) -> str:
@@ -37,24 +29,31 @@ def tables(result: Reproduction) -> tuple[Table, Table, Table, Table]:
         max(abs(getattr(row, key) - row.exact) for row in result.table if getattr(row, key) is not None)
         for key in columns
     )
-    return (
-        Table(["Output for 00 01 10 11", "The paper", "Here"], truth),
-        Table(["Sample spike train", "Times, ms"], trains),
-        Table(["Figure 3", ">Random pairs", ">Mean error", ">Worst error"], figure),
-        Table(
-            ["Four-bit code", ">Exact", ">The paper", ">Its method here", ">Wholly in spikes"],
-            [*messages, ("worst error", "", *map(number, worst))],
-        ),
+    code = Table(
+        ["Four-bit code", ">Exact", ">The paper", ">Its method here", ">Wholly in spikes"],
+        [*messages, ("worst error", "", *map(number, worst))],
     )
+    sampling = (
+        f"Each pair of messages is sampled every 10 ms for {result.seconds:g} s. The paper prints no numbers here."
+    )
+    methods = (
+        "The paper's method divides two spike counts on the host, and draws new spikes for the next node. In the last "
+        "column, the whole graph is one network, and the host only counts."
+    )
+    return [
+        Section("Truth table", table=Table(["Output for 00 01 10 11", "The paper", "Here"], truth)),
+        Section("Sample spike trains", table=Table(["Sample spike train", "Times, ms"], trains)),
+        Section("Messages", sampling, Table(["Figure 3", ">Random pairs", ">Mean error", ">Worst error"], figure)),
+        Section("The four-bit code", methods, code),
+    ]
 
 
-def write_html(result: Reproduction, target: str, path: Path) -> None:
-    """Write the tables and the figures as one self-contained page."""
+def pictures(result: Reproduction) -> list[Section]:
+    """Draw the paper's figures."""
     from spikerig.host.figures import data_url
     from spikerig.host.logic import figures
-    from spikerig.host.report import write_page
 
-    trains, messages = (data_url(draw(result)) for draw in (figures.spike_trains, figures.messages))
-    write_page(
-        path, "gates", tables=tables(result), trains=trains, messages=messages, target=target, seconds=result.seconds
-    )
+    return [
+        Section("Each gate's spikes for the paper's sample input", image=data_url(figures.spike_trains(result))),
+        Section("Figure 3: spike counts against the sum-product rule", image=data_url(figures.messages(result))),
+    ]

@@ -24,6 +24,8 @@ _MAX_MATRIX = 2**26  # NIR has no sparse node, so a sparse projection is written
 
 def write(net: Network, path: str | os.PathLike[str], dt: float | None) -> None:
     """Write a `.nir` file. Its Input nodes take what the ports emit, and its metadata holds their encoding."""
+    if net.plastic:
+        raise _refuse("a synapse learns")
     writer = _Writer(net, check_dt(dt))
     for name in net.neurons:
         writer.add_population(name)

@@ -37,6 +37,8 @@ def write(net: Network, path: str | os.PathLike[str]) -> None:
 
 def to_model(net: Network, record: Sequence[str] = (), voltages: bool = False) -> onnx.ModelProto:
     """Return the model. Populations in `record` are further outputs, `name:activity` and `name:voltage`."""
+    if net.plastic:
+        raise UnsupportedError("An ONNX file has no synapses that learn.")
     if sum(p.weight.size for p in net.projections) > _MAX_WEIGHTS:
         raise UnsupportedError(f"An ONNX file holds at most {_MAX_WEIGHTS:,} weights.")
     writer = _Writer(net)

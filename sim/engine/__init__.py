@@ -46,9 +46,10 @@ class Engine(Backend):
             samples = slice(i * n_samples // n_chunks, (i + 1) * n_samples // n_chunks)
             simulation = Simulation(program, span < n_steps, _spread_rows if n_chunks == 1 else None)
             for t in range(0, n_steps, span):
-                window = (samples, slice(t, t + span))
-                inputs, *outputs = ({name: x[window] for name, x in part.items()} for part in (signals, *trace))
-                simulation.advance(inputs, Trace(*outputs))
+                steps = slice(t, t + span)
+                simulation.advance({name: x[samples, steps] for name, x in signals.items()}, trace.of(samples, steps))
+            for name, weights in simulation.final_weights().items():
+                trace.weights[name][samples] = weights
 
         chunks = map(run_chunk, [0]) if n_chunks == 1 else _pool(os.getpid()).map(run_chunk, range(n_chunks))
         for _ in progress.track(range(n_chunks), "Running on the engine"):

@@ -15,6 +15,7 @@ from spikerig.models.arrays import Array
 from spikerig.models.populations import LIF, Graded
 from spikerig.models.ranges import STATE_MAX
 from spikerig.sim.engine import layout
+from spikerig.sim.engine.learning import Memory, Wiring, learn
 
 # The rows of a table of parameters, and of the state.
 VOLTAGE_BIAS, VOLTAGE_DECAY, THRESHOLD, RESET, CURRENT_BIAS, CURRENT_DECAY = range(6)
@@ -150,10 +151,19 @@ class Cycle(NamedTuple):
 
 
 @njit(nogil=True, cache=True)
-def recur(cycle: Cycle, now: int, carried: Array, pending: Array, drive: Array, out: Array, voltages: Array) -> None:
+def recur(
+    cycle: Cycle,
+    now: int,
+    carried: Array,
+    pending: Array,
+    drive: Array,
+    out: Array,
+    voltages: Array,
+    learning: tuple[Wiring, Memory, Array] | None,
+) -> None:
     """Run a cycle, whose first neurons take `drive`, and write its spikes into the zeros of `out`.
 
-    `pending` is each sample's ring of drive that is still on its way.
+    `pending` is each sample's ring of drive that is still on its way. `learning` ends with its random numbers.
     """
     n_samples, n_steps, size = out.shape
     total, active, integer = np.empty(size), np.empty(size, np.uint32), cycle.rules[0, 0]
@@ -172,6 +182,8 @@ def recur(cycle: Cycle, now: int, carried: Array, pending: Array, drive: Array, 
                     ring[np.uint64(slot) + i] += given[t, i]
                 if _step(cycle, slot, ring, state, total, active, out[sample, t]):
                     busy_until = t + cycle.depth
+                if learning is not None:
+                    learn(learning[0], learning[1], sample, now + t, learning[2][t], out[sample, t], ring, slot)
             for i in range(size if voltages.size else 0):
                 voltages[sample, t, i] = state[VOLTAGE, i]
 

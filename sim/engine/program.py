@@ -17,6 +17,7 @@ from spikerig.models.projections import Conv, OneToOne
 from spikerig.sim.backend import Trace
 from spikerig.sim.engine import layout, neurons, onednn
 from spikerig.sim.engine.cycles import Circuit, compile_cycle, is_circuit
+from spikerig.sim.engine.learning import Memory
 from spikerig.sim.engine.synapses import Synapses, compile_projection
 from spikerig.sim.signals import Signals, extent, signal_dtype
 
@@ -89,15 +90,23 @@ class Simulation:
         self.program, self.carries, self.now = program, carries, 0
         self.spread: Spread = spread or (lambda synapses, x, drive: synapses(x, drive))
         self.kept: dict[tuple[str, str], Array] = {}
+        self.memory: Memory | None = None
 
     def advance(self, signals: Signals, trace: Trace) -> None:
         """Run the steps in `signals`, and fill in the arrays of `trace`."""
         self.n_samples, self.n_steps = extent(signals)
         if circuit := self.program.circuit:
-            circuit.advance(self.now, *self._cycle_state("", circuit.cycle), signals, trace)
+            if circuit.plasticity and not self.memory:
+                self.memory = circuit.plasticity.at_rest(self.n_samples)
+            circuit.advance(self.now, *self._cycle_state("", circuit.cycle), self.memory, signals, trace)
         else:
             self._advance_components(signals, trace)
         self.now += self.n_steps
+
+    def final_weights(self) -> dict[str, Array]:
+        """End the run, and return what each plastic projection has learned."""
+        plasticity = self.program.circuit and self.program.circuit.plasticity
+        return plasticity.final_weights(self.memory, self.now) if plasticity and self.memory else {}
 
     def _advance_components(self, signals: Signals, trace: Trace) -> None:
         shapes = self.program.shapes
@@ -109,7 +118,7 @@ class Simulation:
         for i, component in enumerate(self.program.components):
             voltages = self._run(component, trace.voltages.keys())
             for name in component.names:
-                for recorded, computed in zip(trace, (self.activity, voltages), strict=True):
+                for recorded, computed in zip(trace[:2], (self.activity, voltages), strict=True):
                     if name in recorded:
                         recorded[name][...] = layout.from_engine(computed[name], shapes[name])
             # Freed memory is reused at once, while it is still in the cache.
@@ -125,7 +134,7 @@ class Simulation:
             drive = np.concatenate([self._in_time(x) for x in drives], axis=2, dtype=np.float64)
             out = np.zeros(shape, np.result_type(*(self.program.dtypes[name] for name in names)))
             state, pending = self._cycle_state(names[0], kernel)
-            neurons.recur(kernel, self.now, state, pending, np.ascontiguousarray(drive), out, voltages)
+            neurons.recur(kernel, self.now, state, pending, np.ascontiguousarray(drive), out, voltages, None)
         elif kernel is None:
             out = drives[0]
         else:

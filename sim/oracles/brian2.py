@@ -18,13 +18,21 @@ import numpy as np
 from spikerig.models.arrays import per_neuron
 from spikerig.models.network import Network
 from spikerig.models.passes import stages
+from spikerig.models.plasticity import STDP
 from spikerig.models.populations import LIF, Graded, emits_spikes
 from spikerig.models.projections import Projection
 from spikerig.models.ranges import STATE_MAX
 from spikerig.sim.backend import Backend, Trace, empty_trace, run_in_stages
 from spikerig.sim.signals import Signals, extent
 
-_MAX_GRADED_DELAY = 256  # each step of it is one more variable of the source
+_MAX_GRADED_DELAY = 256  # each step of it is one more variable of a group
+_STDP = """
+z : 1
+dapre/dt = -apre / tau : 1 (event-driven)
+dapost/dt = -apost / tau : 1 (event-driven)
+"""
+_POTENTIATE = "z = clip(z + rate * (1 - z)**mu * apre, 0, 1)"
+_DEPRESS = "z = clip(z - alpha * rate * z**mu * apost, 0, 1); apre += 1"
 
 
 class Brian2(Backend):
@@ -38,9 +46,11 @@ class Brian2(Backend):
 
     def obstacles(self, net: Network) -> list[str]:
         return [
-            f"{p} delays graded values by {p.delay} steps, and the limit is {_MAX_GRADED_DELAY}"
+            f"{p} learns by the chip's own rule, which only Lava checks" for p in net.plastic.values() if net.integer
+        ] + [
+            f"{p} delays graded values or learned weights by {p.delay} steps, and the limit is {_MAX_GRADED_DELAY}"
             for p in net.projections
-            if p.delay > _MAX_GRADED_DELAY and not emits_spikes(net[p.source])
+            if p.delay > _MAX_GRADED_DELAY and (isinstance(p, STDP) or not emits_spikes(net[p.source]))
         ]
 
     def run(self, net: Network, signals: Signals, record: Sequence[str], voltages: bool) -> Trace:
@@ -73,13 +83,29 @@ def _run_stage(net: Network, signals: Signals, record: Sequence[str], voltages: 
         )
         for name in record
     }
-    network = b2.Network(*model.groups.values(), *map(model.synapses, net.projections), *monitors.values())
+    static = [model.synapses(p) for p in net.projections if not isinstance(p, STDP)]
+    plastic = {p: model.plastic(p) for p in net.plastic.values() if len(p.weight)}
+
+    def start_sample(t: Any) -> None:
+        """Keep what the last sample learned, and forget it."""
+        for p, synapses in plastic.items():
+            trace.weights[p.name][round(t / b2.ms) // model.period - 1] = synapses.z[:] * p.limit
+            synapses.z[:], synapses.apre[:], synapses.apost[:] = p.weight / p.limit, np.zeros(1), np.zeros(1)
+
+    restart = [b2.NetworkOperation(start_sample, dt=model.period * b2.ms)] if plastic else []
+    network = b2.Network(*model.groups.values(), *static, *plastic.values(), *restart, *monitors.values())
     network.run(n_samples * model.period * b2.ms, namespace={"period": model.period, "n_steps": n_steps})
-    for arrays, variable in zip(trace, ("y0", "v"), strict=True):
+    start_sample(network.t)
+    for arrays, variable in zip(trace[:2], ("y0", "v"), strict=True):
         for name, array in arrays.items():
             values = np.asarray(getattr(monitors[name], variable)).T.reshape(n_samples, model.period, -1)
             array[...] = values[:, :n_steps].reshape(array.shape)
     return trace
+
+
+def _due(delay: int) -> str:
+    """Name the variable that holds a neuron's drive for `delay` steps from now."""
+    return f"a{delay}" if delay > 1 else "a"
 
 
 class _Model:
@@ -113,12 +139,32 @@ class _Model:
         synapses.pre.when, synapses.pre.order = "groups", self.turn[target]
         return synapses
 
+    def plastic(self, p: STDP) -> Any:
+        """Connect two groups by synapses with event-driven traces, which act once every group has had its turn."""
+        constants = {"rate": p.rate, "alpha": p.alpha, "mu": p.mu, "tau": p.tau * self.b2.ms}
+        synapses = self.b2.Synapses(
+            self.groups[p.source],
+            self.groups[p.target],
+            _STDP,
+            on_pre=_DEPRESS + f"; {_due(p.delay)}_post += z * unit",
+            on_post={"post": _POTENTIATE, "remember": "apost += 1"},
+            delay=dict.fromkeys(("post", "remember"), p.delay * self.b2.ms),
+            namespace={**constants, "unit": p.limit * 2.0**p.exponent},
+            **self.options,
+        )
+        synapses.connect(i=p.pre, j=p.post)
+        synapses.post.order, synapses.pre.order, synapses.remember.order = range(3)
+        return synapses
+
     def _group(self, name: str) -> Any:
         population, namespace = self.net[name], {}
         delays = [p.delay for p in self.net.projections if p.source == name and not emits_spikes(population)]
         code = ["live = int(timestep(t, dt) % period < n_steps)"]
         code += [f"y{k} = y{k - 1}" for k in range(max(delays, default=0), 0, -1)]
-        variables = ["a", *(f"y{k}" for k in range(max(delays, default=0) + 1))]
+        variables = [f"y{k}" for k in range(max(delays, default=0) + 1)]
+        due = [
+            _due(k + 1) for k in range(max((p.delay for p in self.net.plastic.values() if p.target == name), default=1))
+        ]
         parameters, events = population.parameters, {"threshold": "y0 != 0", "reset": ""}
         if isinstance(population, LIF):
             variables += ["u", "v", "hold"]
@@ -129,11 +175,11 @@ class _Model:
         else:
             parameters, namespace = {}, {"stimulus": self._stimulus(name)}
             code += ["y0 = stimulus(t, i)"]
-        equations = "\n".join(f"{variable} : 1" for variable in [*variables, *(f"p_{key}" for key in parameters)])
+        equations = "\n".join(f"{variable} : 1" for variable in [*due, *variables, *(f"p_{key}" for key in parameters)])
         group = self.b2.NeuronGroup(population.size, equations, namespace=namespace, **events, **self.options)
         for key, values in parameters.items():
             setattr(group, f"p_{key}", per_neuron(values, population.shape))
-        update = "\n".join([*code, "a = 0"])
+        update = "\n".join([*code, *map("{} = {}".format, due, [*due[1:], 0])])
         group.run_regularly(update, when="groups", order=self.turn[name] + 1, codeobj_class=self.b2.NumpyCodeObject)
         group.set_event_schedule("spike", when="groups", order=self.turn[name] + 2)
         if isinstance(population, LIF):

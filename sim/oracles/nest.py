@@ -20,6 +20,7 @@ from spikerig.models.arrays import Array, per_neuron
 from spikerig.models.errors import UnsupportedError
 from spikerig.models.network import Network
 from spikerig.models.passes import Timing, cut, isolate, retime
+from spikerig.models.plasticity import STDP
 from spikerig.models.populations import LIF, Graded
 from spikerig.models.ranges import STATE_MAX
 from spikerig.sim import progress
@@ -27,7 +28,7 @@ from spikerig.sim.backend import Backend, Replay, Trace, empty_trace, run_in_sta
 from spikerig.sim.oracles.bounds import follow
 from spikerig.sim.signals import Signals, extent
 
-_OUT_OF_REACH = 1e300
+_OUT_OF_REACH, _KICK = 1e300, 1e302
 _LEAD = 3  # NEST's time at step 0 of an input: it takes no spike at time 0, and a bias must be sent 2 ahead
 
 
@@ -49,7 +50,9 @@ class Nest(Backend):
         with _one_thread():
             return run_in_stages(self, _stages(net), _run_stage, signals, record, voltages)
 
-    def replay(self, net: Network, reference: Signals) -> Replay:
+    def replay(self, net: Network, reference: Signals) -> Replay | None:
+        if net.plastic:  # with its threshold out of reach, a neuron would teach its synapses nothing
+            return None
         with _one_thread():
             return self._replay(net, reference)
 
@@ -59,7 +62,7 @@ class Nest(Backend):
             part, drivers = isolate(net, name)
             signals = {port: reference[source] for port, source in drivers.items()}
             if not _obstacles(part):
-                for kept, computed in zip(trace, _run_stage(part, signals, [name], voltages=True), strict=True):
+                for kept, computed in zip(trace[:2], _run_stage(part, signals, [name], voltages=True)[:2], strict=True):
                     kept.update(computed)
                 continue
             lif = net.lifs[name]
@@ -104,9 +107,18 @@ def _obstacles(stage: Network) -> list[str]:
         elif (_threshold(p) <= np.maximum(p.reset_voltage, 0)).any():
             reasons.append(f"'{name}' has a threshold that is not above both rest and reset")
     try:
-        _timing(stage)
+        start = _timing(stage).start
     except UnsupportedError as error:
-        reasons.append(str(error))
+        return [*reasons, str(error)]
+    for stdp in stage.plastic.values():
+        if stage.integer:
+            reasons.insert(0, f"{stdp} learns by the chip's own rule, which only Lava checks")
+        elif any(map(_has_current, stage.neurons.values())) or (
+            stdp.source in stage.neurons and start[stdp.source] != start[stdp.target]
+        ):
+            reasons.append(f"{stdp} would need another delay, which would shift its window of learning")
+        elif any(other.tau != stdp.tau for other in stage.plastic.values() if other.target == stdp.target):
+            reasons.append(f"the synapses of '{stdp.target}' differ in tau, and a neuron has one trace")
     return reasons
 
 
@@ -124,9 +136,8 @@ def _run_stage(net: Network, signals: Signals, record: Sequence[str], voltages: 
     trace = empty_trace(net, n_samples, n_steps, record, voltages)
     # Only the voltage can be set back to rest, so any other memory takes a new kernel for each sample.
     remembers = net.is_recurrent(list(net.neurons)) or any(p.refractory or _has_current(p) for p in net.lifs.values())
-    for samples in [slice(i, i + 1) for i in range(n_samples)] if remembers else [slice(None)]:
-        inputs, *outputs = ({name: x[samples] for name, x in part.items()} for part in (signals, *trace))
-        _Kernel(net, inputs).run(Trace(*outputs))
+    for samples in [slice(i, i + 1) for i in range(n_samples)] if remembers or net.plastic else [slice(None)]:
+        _Kernel(net, {name: x[samples] for name, x in signals.items()}).run(trace.of(samples))
     return trace
 
 
@@ -142,7 +153,9 @@ class _Kernel:
         self.nest.set(resolution=1.0, min_delay=1.0, max_delay=float(longest))
         self.nodes = {name: self._generators(x.reshape(*x.shape[:2], -1), _LEAD) for name, x in signals.items()}
         self.nodes |= {name: self._neurons(population) for name, population in net.neurons.items()}
-        for p in net.projections:
+        self.signals = signals
+        self.senders = {name: self._connect_plastic(p) for name, p in net.plastic.items() if len(p.weight)}
+        for p in (p for p in net.projections if not isinstance(p, STDP)):
             matrix = net.matrix(p).tocoo()
             self._connect(self.nodes[p.source], matrix.col, p.target, matrix.row, matrix.data, self.timing.latency(p))
         for name in net.neurons:
@@ -159,13 +172,57 @@ class _Kernel:
         for name, meter in meters.items():
             self.nest.Connect(meter, self.nodes[name])
         for _ in range(self.n_samples):
-            self.nest.Simulate(float(self.period))
+            if self.senders:
+                self._end_firing()
+            self.nest.Simulate(float(self.period - self.nest.biological_time % self.period))
             for name in self.net.neurons:
                 self.nodes[name].set(V_m=0.0)
         for name, recorder in recorders.items():
             self._store(trace.activity[name], name, recorder.events, np.ones(recorder.n_events))
         for name, meter in meters.items():
             self._store(levels[name], name, events := meter.events, np.asarray(events["V_m"]))
+        if self.senders:
+            self._read_weights(trace)
+
+    def _connect_plastic(self, p: STDP) -> Any:
+        """Join two populations by `stdp_synapse`, and return its sources: parrots, if they would be generators."""
+        sources, targets = self.nodes[p.source], self.nodes[p.target]
+        if p.source in self.signals:
+            x = self.signals[p.source]
+            sources = self.nest.Create("parrot_neuron", len(sources))
+            early = self._generators(x.reshape(*x.shape[:2], -1), _LEAD + self.timing.start[p.target] - 1)
+            self.nest.Connect(early, sources, "one_to_one")
+        targets.set(tau_minus=p.tau)
+        unit, rule = 2.0**p.exponent, {"lambda": p.rate, "alpha": p.alpha, "mu_plus": p.mu, "mu_minus": p.mu}
+        rule |= {"tau_plus": p.tau, "Wmax": p.limit * unit, "weight": p.limit * unit}
+        self.nest.CopyModel("stdp_synapse", _model(p), rule)
+        ends = p.pre.astype(np.int64) + sources[0].global_id, p.post.astype(np.int64) + targets[0].global_id
+        synapses = {"weight": _signed(p, p.weight * unit), "delay": np.full(len(p.weight), float(p.delay))}
+        self.nest.Connect(*ends, "one_to_one", {"synapse_model": _model(p), **synapses})
+        return sources
+
+    def _end_firing(self) -> None:
+        """Run each population to its last step, and let it fire no more: later spikes would be learned from."""
+        for name in sorted(self.net.lifs, key=self.timing.start.__getitem__):
+            if left := _LEAD + self.timing.start[name] + self.n_steps - 1 - self.nest.biological_time:
+                self.nest.Simulate(float(left))
+            self.nodes[name].set(V_th=_OUT_OF_REACH)
+
+    def _read_weights(self, trace: Trace) -> None:
+        """NEST updates a weight only as its source fires, so make every source fire once, without depression."""
+        pause = 3.0 + max(lif.refractory for lif in self.net.lifs.values())
+        settings = {"spike_times": [self.nest.biological_time + pause]}
+        kick = self.nest.Create("spike_generator", params=settings)
+        for name, sources in self.senders.items():
+            synapses = self.nest.GetConnections(synapse_model=_model(p := self.net.plastic[name]))
+            synapses.set([{"alpha": 0.0, "weight": w} for w in _signed(p, np.atleast_1d(synapses.weight)).tolist()])
+            self.nest.Connect(kick, sources, syn_spec={"weight": _KICK, "delay": 1.0})
+        self.nest.Simulate(pause + 3)
+        for name in self.senders:
+            p = self.net.plastic[name]
+            found = self.nest.GetConnections(synapse_model=_model(p)).get(["source", "target", "weight"])
+            pre, post, weight = (np.atleast_1d(found[key]) for key in ("source", "target", "weight"))
+            trace.weights[name][0] = weight[np.lexsort((pre, post))] / 2.0**p.exponent
 
     def _store(self, array: Array, name: str, events: dict[str, Any], values: Array) -> None:
         time = np.rint(events["times"]).astype(int) - _LEAD - self.timing.start[name]
@@ -232,6 +289,15 @@ class _Kernel:
         )
         synapses = {"weight": weights, "delay": np.full(len(weights), float(latency))}
         self.nest.Connect(*ends, "one_to_one", {"synapse_model": "static_synapse", **synapses})
+
+
+def _signed(p: STDP, weights: Array) -> Array:
+    """NEST takes a weight of zero for a positive one, and refuses it beside a negative limit."""
+    return np.asarray(p.sign * np.maximum(np.abs(weights), np.finfo(float).tiny))
+
+
+def _model(p: STDP) -> str:
+    return f"stdp_synapse:{p.name}"
 
 
 def _threshold(lif: LIF) -> Array:

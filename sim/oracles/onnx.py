@@ -25,6 +25,8 @@ class Onnx(Backend):
         return None if find_spec("onnx") and find_spec("onnxruntime") else "Install it: pip install onnx onnxruntime"
 
     def obstacles(self, net: Network) -> list[str]:
+        if net.plastic:
+            return ["it has no STDP"]
         return [] if net.integer else ["it sums in float32, which is exact only for integers: quantise the network"]
 
     def run(self, net: Network, signals: Signals, record: Sequence[str], voltages: bool) -> Trace:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +37,7 @@ class Lava(Backend):
     """
 
     name = "lava"
+    on_chip = False
 
     def __init__(self, python: str | os.PathLike[str] | None = None) -> None:
         self._python = python or os.environ.get("SPIKERIG_LAVA_PYTHON") or None
@@ -70,39 +73,44 @@ class Lava(Backend):
 
     def connect(self, net: Network) -> Link:
         self.refuse(plan.obstacles(net) + _too_many_processes(net))  # a closed loop cannot run in stages
-        return _LavaLink(net, Session(self.python(), plan.lower(net, [net.output], None, _to_unroll(net, 1000))))
+        return LavaLink(net, self._session(net, [net.output], None, 1000), {})
+
+    def _session(self, net: Network, record: Sequence[str], period: int | None, n_steps: int) -> Session:
+        lowered = plan.lower(net, record, period, () if self.on_chip else _to_unroll(net, n_steps))
+        return Session(self.python(), replace(lowered, on_chip=self.on_chip))
 
     def _run_stage(self, net: Network, signals: Signals, record: Sequence[str], voltages: bool) -> Trace:
         n_samples, n_steps = extent(signals)
+        record = list(dict.fromkeys([*record, *(p.target for p in net.plastic.values())]))
         trace, streams = empty_trace(net, n_samples, n_steps, record, voltages), plan.can_stream(net)
-        unrolled = _to_unroll(net, n_samples * n_steps + len(net.neurons))
-        with closing(
-            Session(self.python(), plan.lower(net, record, n_steps if streams else None, unrolled))
-        ) as session:
+        duration = n_samples * n_steps + len(net.neurons)
+        with closing(self._session(net, record, n_steps if streams else None, duration)) as session:
             for samples in [range(n_samples)] if streams else [range(i, i + 1) for i in range(n_samples)]:
                 session.rest()
-                _stream(session, signals, samples, trace)
+                _stream(session, net, signals, samples, trace)
         return trace
 
 
-class _LavaLink(Link):
-    def __init__(self, net: Network, session: Session) -> None:
+class LavaLink(Link):
+    """A closed loop with a session, which may have ports of its own that take `constants`."""
+
+    def __init__(self, net: Network, session: Session, constants: Signals) -> None:
         super().__init__(net)
-        self._session = session
+        self._session, self._constants = session, constants
 
     def close(self) -> None:
         super().close()
         self._session.close()
 
     def _step(self, signals: Signals) -> Array:
-        ((activity, _),) = self._session.advance(1, lambda name, _: signals[name][0, 0])
+        ((activity, _),) = self._session.advance(range(1), lambda name, _: (signals | self._constants)[name][0, 0])
         return activity[self.net.output].astype(signal_dtype(self.net, self.net.output))
 
     def _reset(self) -> None:
         self._session.rest()
 
 
-def _stream(session: Session, signals: Signals, samples: range, trace: Trace) -> None:
+def _stream(session: Session, net: Network, signals: Signals, samples: range, trace: Trace) -> None:
     """Feed samples back to back, and file each population's steps under the network's own time."""
     n_steps = extent(signals)[1]
     starts, length = {port["name"]: port["start"] for port in session.plan.outputs}, len(samples) * n_steps
@@ -111,9 +119,18 @@ def _stream(session: Session, signals: Signals, samples: range, trace: Trace) ->
         return signals[name][samples[t // n_steps], t % n_steps] if t < length else np.zeros(signals[name].shape[2:])
 
     duration = length + max(starts.values())
-    steps = session.advance(duration, inputs, voltages=bool(trace.voltages))
-    for t in progress.track(range(duration), "  steps"):
-        for arrays, values in zip(trace, next(steps), strict=True):
+
+    def steps() -> Iterator[tuple[Signals, Signals]]:
+        """Pause at the last step of each population that learns, since it would go on learning."""
+        ends = {p: length + starts[p.target] for p in net.plastic.values()}
+        for begin, end in itertools.pairwise(sorted({0, *ends.values(), duration})):
+            yield from session.advance(range(begin, end), inputs, voltages=bool(trace.voltages))
+            learned = session.weights() if ends else {}
+            for p in (p for p in ends if ends[p] == end):
+                trace.weights[p.name][samples[0]] = learned[p.name][plan.synapse_places(net, p)]
+
+    for step, t in zip(steps(), progress.track(range(duration), "  steps"), strict=True):
+        for arrays, values in zip(trace[:2], step, strict=True):
             for name, x in values.items():
                 if 0 <= (own := t - starts[name]) < length:
                     arrays[name][samples[own // n_steps], own % n_steps] = x

@@ -34,7 +34,7 @@ feed = source.RingBuffer(data=net.encode(x))
 tap = sink.RingBuffer(shape=net.s_out.shape, buffer=n_steps)
 feed.s_out.connect(net.s_in)
 net.s_out.connect(tap.a_in)
-net.create_runtime(Loihi2SimCfg(select_tag=net.select_tag))
+net.create_runtime(Loihi2SimCfg(select_tag=net.select_tag, exception_proc_model_map=net.models))
 for span in net.spans(n_steps):
     net.run(RunSteps(span))
 output = tap.data.get().T[net.latency :]

@@ -18,13 +18,16 @@ from spikerig.models import chips
 from spikerig.models.arrays import Array, Shape
 from spikerig.models.errors import UnsupportedError
 from spikerig.models.network import Network
-from spikerig.models.passes import retime
+from spikerig.models.passes import Timing, retime
+from spikerig.models.plasticity import STDP, Step
 from spikerig.models.populations import LIF, Graded, emits_spikes
 from spikerig.models.projections import Conv, Dense, Projection, Sparse
 from spikerig.models.ranges import DECAY_UNIT, drive_bounds, state_range
 
 VERSION = 1
 _SMALL_MATRIX = 4096  # up to this many entries, Lava's Dense is faster than its Sparse
+_MAX_LEARNING = 2**22
+_SHIFT = chips.WEIGHT_EXPONENT - 1  # of a LIF's synaptic sum
 
 
 @dataclass
@@ -33,10 +36,12 @@ class Plan:
 
     integer: bool
     period: int | None
+    on_chip: bool = False
     inputs: list[dict[str, Any]] = field(default_factory=list)
     outputs: list[dict[str, Any]] = field(default_factory=list)
     processes: list[dict[str, Any]] = field(default_factory=list)
     wires: list[tuple[str, str]] = field(default_factory=list)
+    learners: list[dict[str, Any]] = field(default_factory=list)  # each with the population whose spikes it learns from
 
     def write(self, folder: Path) -> None:
         """Write `plan.json`, and its arrays as `plan.npz`."""
@@ -82,12 +87,13 @@ def obstacles(net: Network, on_chip: bool = False) -> list[str]:
         reasons += [
             f"the weights of {p} are not 8-bit mantissas in Lava's units: quantise the network"
             for p in net.projections
-            if _grid(net, p) is None
+            if not isinstance(p, STDP) and _grid(net, p) is None
         ]
     try:
         timing = retime(net)
     except UnsupportedError as error:
         return [*reasons, str(error)]
+    reasons += [f"{p} {reason}" for p in net.plastic.values() for reason in _learning_obstacles(net, p, timing)]
     return reasons + [
         f"{p} needs a delay of {timing.latency(p) - 1}, and Loihi's longest is {chips.SYNAPSE_DELAY_MAX}"
         for p in net.projections
@@ -103,7 +109,7 @@ def lower(net: Network, record: Sequence[str], period: int | None, unrolled: Col
         plan.processes.append({"name": name, **_neurons(net, population, period, start)})
         bias = population.bias if isinstance(population, Graded) else population.current_bias
         if bias.any():  # stock neurons have no such bias, so it comes as a constant input
-            data = _spell_out(net, bias / _unit(net, name), population.shape)[..., None]
+            data = _spell_out(net, bias / unit(net, name), population.shape)[..., None]
             constant = {"kind": "RingBuffer", "args": {"data": data}, **_late("data", period, start)}
             plan.processes.append({"name": f"bias of {name}", **constant})
             plan.wires.append((f"bias of {name}", name))
@@ -111,6 +117,13 @@ def lower(net: Network, record: Sequence[str], period: int | None, unrolled: Col
         name, delay = f"{p} ({i})", timing.latency(p) - 1
         plan.processes.append({"name": name, **_synapses(net, p, delay, own_delays, p in unrolled)})
         plan.wires += [(p.source, name), (name, p.target)]
+    for p in net.plastic.values():
+        name, args = f"{p} ({p.name})", _learning(net, p)
+        plan.processes.append(
+            {"name": name, "kind": "LearningDense", "args": args, "rule": _rule(p), **_restart(timing, p)}
+        )
+        plan.wires += [(p.source, name), (name, p.target)]
+        plan.learners.append({"name": name, "target": p.target, "projection": p.name})
     for source, target in _ties(net):
         nothing = sparse.csr_array((net[target].size, net[source].size), dtype=np.int32 if net.integer else float)
         plan.processes.append({"name": f"tie to {target}", "kind": "Sparse", "args": {"weights": nothing}})
@@ -121,6 +134,8 @@ def lower(net: Network, record: Sequence[str], period: int | None, unrolled: Col
             "shape": port.shape[::-1],
             "offset": port.offset.tolist(),
             "scale": port.scale.tolist(),
+            "is_graded": not emits_spikes(port),
+            "is_image": any(p["kind"] == "Conv" and (name, p["name"]) in plan.wires for p in plan.processes),
         }
         for name, port in net.inputs.items()
         if any(source == name for source, _ in plan.wires)
@@ -165,6 +180,47 @@ def _neuron_obstacles(net: Network, name: str, on_chip: bool) -> list[str]:
     return [reason for reason, applies in faults.items() if applies]
 
 
+def _learning_obstacles(net: Network, p: STDP, timing: Timing) -> list[str]:
+    faults = {
+        "learns, which Lava does here by the chip's rule alone: quantise the network": not net.integer,
+        "learns and needs a delay, which Lava's learning connection lacks": p.delay > 1 or timing.latency(p) > 1,
+        "has weights that are not in Lava's units: quantise the network": net.integer
+        and not 0 <= p.exponent - _SHIFT <= 7,
+        f"learns, which takes a full matrix, and the limit is {_MAX_LEARNING:,} entries": net[p.source].size
+        * net[p.target].size
+        > _MAX_LEARNING,
+    }
+    return [reason for reason, applies in faults.items() if applies]
+
+
+def _learning(net: Network, p: STDP) -> dict[str, Any]:
+    """Lava's learning connection is dense. A synapse's tag holds its limit, and a tag of 0 keeps a gap empty."""
+    weights, tags = (np.zeros((net[p.target].size, net[p.source].size), np.int32) for _ in range(2))
+    weights[synapse_places(net, p)], tags[synapse_places(net, p)] = p.weight, p.limit
+    return {"weights": weights, "tag_1": tags, "weight_exp": p.exponent - _SHIFT, "excitatory": p.sign > 0}
+
+
+def synapse_places(net: Network, p: STDP) -> tuple[Array, Array]:
+    """Return the row and the column of each synapse in Lava's matrix."""
+    rows, columns = (np.argsort(_lava_order(net[name].shape)) for name in (p.target, p.source))
+    return rows[p.post], columns[p.pre]
+
+
+def _rule(p: STDP) -> dict[str, Any]:
+    """Spell the rule as a sum of products, where x0 and y0 are spikes, x1 and y1 their traces, and t the tag."""
+    up, down = Step.nearest(p.rate), Step.nearest(p.rate * p.alpha)
+    more, less = (f"{step.mantissa} * 2^{step.exponent}" for step in (up, down))
+    soft = f" - {more} * y0 * x1 * w - {less} * x0 * y1 * w"
+    dw = f"{more} * y0 * x1 * t" + (soft if p.mu else f" - {less} * x0 * y1 * t")
+    traces = {"x1_impulse": up.impulse, "y1_impulse": down.impulse, "x1_tau": p.tau, "y1_tau": p.tau}
+    return {"dw": dw, **traces, "t_epoch": 1, "rng_seed": p.seed}
+
+
+def _restart(timing: Timing, p: STDP) -> dict[str, Any]:
+    """Setting the weights at a sample's first step restarts the random numbers too."""
+    return {"late": {"var": "weights", "step": timing.start[p.target]}}
+
+
 def _neurons(net: Network, p: LIF | Graded, period: int | None, start: int) -> dict[str, Any]:
     args: dict[str, Any] = {"shape": p.shape[::-1]}
     if isinstance(p, Graded):
@@ -207,7 +263,7 @@ def _ties(net: Network) -> Iterator[tuple[str, str]]:
     """Pair up parts that no synapse joins. Lava's compiler would silently drop them, so empty ones must."""
     parts = DisjointSet(net.populations)
     for p in net.projections:
-        if p.weight.any():
+        if p.extreme.any():
             parts.merge(p.source, p.target)
     first, *others = net.neurons
     return ((first, name) for name in others if parts.merge(first, name))
@@ -218,7 +274,7 @@ def _bundles(net: Network) -> Iterator[tuple[Projection, Sparse | None]]:
 
     With a merged one comes a twin, whose weights say how much longer than the projection each synapse takes.
     """
-    live = [p for p in net.projections if p.weight.any()]
+    live = [p for p in net.projections if p.weight.any() and not isinstance(p, STDP)]
     for _, group in itertools.groupby(live, lambda p: (p.source, p.target, p.exponent, type(p))):
         first, *others = parts = list(group)
         if isinstance(first, Sparse) and others:
@@ -278,13 +334,13 @@ def _grid(net: Network, p: Projection) -> _Grid | None:
     low, high = int(p.weight.min(initial=0)), int(p.weight.max(initial=0))
     bits = int(np.bitwise_or.reduce(p.weight, axis=None, initial=0))
     down, mixed = max((bits & -bits).bit_length() - 1, 0), int(low < 0 < high)
-    shift = p.exponent + down - int(math.log2(_unit(net, p.target)))
+    shift = p.exponent + down - int(math.log2(unit(net, p.target)))
     up = max(mixed, shift - 7)
     fits = (low >> down) << up >= -255 - mixed and (high >> down) << up <= 255
     return _Grid(down, up, shift - up) if not bits or (shift >= 0 and fits) else None
 
 
-def _unit(net: Network, name: str) -> int:
+def unit(net: Network, name: str) -> int:
     """What one unit of Lava's synaptic input adds to a population."""
     return chips.ACTIVATION_UNIT if net.integer and name in net.lifs else 1
 

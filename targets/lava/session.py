@@ -30,7 +30,7 @@ STEP_SECONDS = 900.0
 
 
 class Session:
-    """A plan, running on Lava's simulator."""
+    """A plan, running on Lava."""
 
     def __init__(self, python: Path, plan: Plan) -> None:
         self.plan = plan
@@ -55,17 +55,23 @@ class Session:
             self.close = weakref.finalize(self, stack.pop_all().close)
 
     def advance(
-        self, n_steps: int, inputs: Callable[[str, int], Array], voltages: bool = False
+        self, steps: range, inputs: Callable[[str, int], Array], voltages: bool = False
     ) -> Iterator[tuple[dict[str, Array], dict[str, Array]]]:
         """Run on `inputs(port, step)`. Yield each step's activity and voltages, in the network's shapes."""
-        self._send(protocol.HEADER.pack(protocol.RUN_WITH_VOLTAGES if voltages else protocol.RUN, n_steps))
+        self._send(protocol.HEADER.pack(protocol.RUN_WITH_VOLTAGES if voltages else protocol.RUN, len(steps)))
         probed = [port for port in self.plan.outputs if voltages and port["has_voltage"]]
-        for step in range(n_steps):
+        for step in steps:
             self._send(b"".join(inputs(p["name"], step).T.astype(np.float64).tobytes() for p in self.plan.inputs))
             activity, levels = (
                 {port["name"]: self._receive(port["shape"]) for port in ports} for ports in (self.plan.outputs, probed)
             )
             yield activity, levels
+
+    def weights(self) -> dict[str, Array]:
+        """Return the matrix of each projection that learns."""
+        self._send(protocol.HEADER.pack(protocol.WEIGHTS, 0))
+        shapes = {p["name"]: p["args"]["weights"].shape for p in self.plan.processes if "rule" in p}
+        return {each["projection"]: self._receive(shapes[each["name"]]).T for each in self.plan.learners}
 
     def rest(self) -> None:
         """Bring the network back to rest."""
@@ -93,7 +99,7 @@ class Session:
                 now, latest = time.monotonic(), _cpu_seconds(self._worker.pid)
                 if abs(latest - work) > 0.1:
                     busy, work = now, latest
-                if now - busy > IDLE_SECONDS:
+                if now - busy > IDLE_SECONDS and not self.plan.on_chip:  # a board may be in a queue
                     raise self._lost(f"it hung, and did no work for {IDLE_SECONDS:g} s") from None
                 if now - began > STEP_SECONDS:
                     raise self._lost(f"it hung, and finished no step in {STEP_SECONDS:g} s") from None

@@ -1,4 +1,4 @@
-"""Run a plan on Lava's simulator for the host: `python main.py PLAN_FOLDER SOCKET_DESCRIPTOR`.
+"""Run a plan on Lava's simulator, or on a chip, for the host: `python main.py PLAN_FOLDER SOCKET_DESCRIPTOR`.
 
 It ends when its standard input closes, which happens even if the host is killed.
 """
@@ -17,7 +17,7 @@ from multiprocessing import resource_tracker
 from typing import Any, NoReturn
 
 import numpy as np
-from protocol import CAUSE, HEADER, REST, RUN_WITH_VOLTAGES
+from protocol import CAUSE, HEADER, REST, RUN_WITH_VOLTAGES, WEIGHTS
 
 
 def main(folder: str, descriptor: int) -> NoReturn:
@@ -46,6 +46,10 @@ def _serve(folder: str, channel: Any) -> None:
         if command == REST:
             net.rest()
             continue
+        if command == WEIGHTS:
+            channel.write(b"".join(net.parts[each["name"]].weights.get().tobytes() for each in net.plan["learners"]))
+            channel.flush()
+            continue
         # A variable can be read only between runs, so voltages take a run for each step.
         probed = lifs if command == RUN_WITH_VOLTAGES else []
         for n in [1] * n_steps if probed else [n_steps]:
@@ -68,7 +72,7 @@ def _start(folder: str) -> tuple[Any, list[tuple[Any, tuple[int, ...]]], list[An
     # isort: split
     from lava.magma.core.model.py.ports import PyOutPort
     from lava.magma.core.model.py.type import LavaPyType
-    from lava.magma.core.run_configs import Loihi2SimCfg
+    from lava.magma.core.run_configs import Loihi2HwCfg, Loihi2SimCfg
     from lava.proc.io.extractor import Extractor, PyLoihiExtractorModel
     from lava.proc.io.injector import Injector, PyLoihiInjectorModel
 
@@ -78,18 +82,37 @@ def _start(folder: str) -> tuple[Any, list[tuple[Any, tuple[int, ...]]], list[An
     net = SpikingNetwork(folder)
     injectors = [(Injector(port.shape, buffer_size=2), port.shape) for port in net.inputs.values()]
     extractors = [Extractor(port.shape, buffer_size=2) for port in net.outputs.values()]
-    for (injector, _), port in zip(injectors, net.inputs.values(), strict=True):
+    inputs, outputs = _adapted(net) if net.plan["on_chip"] else (net.inputs.values(), net.outputs.values())
+    for (injector, _), port in zip(injectors, inputs, strict=True):
         injector.out_port.connect(port)
-    for extractor, port in zip(extractors, net.outputs.values(), strict=True):
+    for extractor, port in zip(extractors, outputs, strict=True):
         port.connect(extractor.in_port)
     models = {
         Injector: IntegerInjectorModel if net.plan["integer"] else PyLoihiInjectorModel,
         Extractor: PyLoihiExtractorModel,
     }
-    config = Loihi2SimCfg(select_tag=net.select_tag, exception_proc_model_map=models)
+    kind, own = (Loihi2HwCfg, {}) if net.plan["on_chip"] else (Loihi2SimCfg, net.models)
+    config = kind(select_tag=net.select_tag, exception_proc_model_map=models | own)
     # Lava's default of 64 messages a channel would outgrow a container's shared memory.
     net.create_runtime(config, compile_config={"pypy_channel_size": 4})
     return net, injectors, extractors
+
+
+def _adapted(net: Any) -> tuple[list[Any], list[Any]]:
+    """Put Intel's adapters between the host and the chip, and return their ports on the host's side."""
+    from lava.proc.embedded_io import spike
+
+    inputs, outputs = [], []
+    for entry, port in zip(net.plan["inputs"], net.inputs.values(), strict=True):
+        kind, bits = (spike.PyToN3ConvAdapter, 16) if entry["is_image"] else (spike.PyToNxAdapter, 24)
+        adapter = kind(shape=port.shape, num_message_bits=bits * entry["is_graded"])
+        adapter.out.connect(port)
+        inputs.append(adapter.inp)
+    for entry, port in zip(net.plan["outputs"], net.outputs.values(), strict=True):
+        adapter = spike.NxToPyAdapter(shape=port.shape, num_message_bits=0 if entry["has_voltage"] else 24)
+        port.connect(adapter.inp)
+        outputs.append(adapter.out)
+    return inputs, outputs
 
 
 def _watch_lava(children: list[Any]) -> NoReturn:

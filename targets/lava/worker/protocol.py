@@ -2,10 +2,11 @@
 
 A request is a header. After RUN or RUN_WITH_VOLTAGES, the two exchange one row of float64 for each step:
 every input port's values one way, then every output port's (and each recorded LIF's voltages) the other.
+After WEIGHTS, the worker sends the matrix of each connection that learns.
 """
 
 import struct
 
 HEADER = struct.Struct("<BQ")  # the command and the number of steps
-RUN, RUN_WITH_VOLTAGES, REST = range(3)
+RUN, RUN_WITH_VOLTAGES, REST, WEIGHTS = range(4)
 CAUSE = "cause: "  # marks the line of the worker's log that says why it gave up

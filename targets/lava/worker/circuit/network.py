@@ -28,21 +28,31 @@ with mock.patch("dataclasses.dataclass", _hashable_encoders):
     import lava.magma.compiler.var_model  # noqa: F401
 
 from lava.magma.core.decorator import implements
+from lava.magma.core.learning.learning_rule import Loihi2FLearningRule
 from lava.magma.core.model.sub.model import AbstractSubProcessModel
 from lava.magma.core.process.ports.ports import InPort, OutPort
 from lava.magma.core.process.process import AbstractProcess
 from lava.magma.core.sync.protocols.loihi_protocol import LoihiProtocol
 from lava.proc.conv.process import Conv
-from lava.proc.dense.process import DelayDense, Dense
+from lava.proc.dense.models import PyLearningDenseModelBitApproximate
+from lava.proc.dense.process import DelayDense, Dense, LearningDense
 from lava.proc.graded.process import GradedReluVec, GradedVec
 from lava.proc.io.source import RingBuffer
 from lava.proc.lif.process import LIF, LIFRefractory, LIFReset
 from lava.proc.sparse.process import DelaySparse, Sparse
+from lava.utils.weightutils import SignMode
 
 VERSION = 1
 _NEURONS = (LIF, LIFReset, LIFRefractory, GradedVec, GradedReluVec)
 _KINDS = {kind.__name__: kind for kind in (*_NEURONS, Conv, Dense, DelayDense, Sparse, DelaySparse, RingBuffer)}
-_STATE = ("u", "v", "a_buff", "a_buf", "refractory_period_end")
+_STATE = ("u", "v", "a_buff", "a_buf", "refractory_period_end", "x1", "y1")
+
+
+class RestartingModel(PyLearningDenseModelBitApproximate):
+    """Lava's model of learning, whose random numbers start afresh when a variable is set, as between samples."""
+
+    def on_var_update(self) -> None:
+        self._init_randoms()
 
 
 class SpikingNetwork(AbstractProcess):
@@ -65,9 +75,10 @@ class SpikingNetwork(AbstractProcess):
                 setattr(self, f"{prefix}{i or ''}", port)
         self.latency: int = self.plan["outputs"][0]["start"]
         self.select_tag = "fixed_pt" if self.plan["integer"] else "floating_pt"
+        self.models = {LearningDense: RestartingModel}  # for the simulator's `exception_proc_model_map`
         self.parts: dict[str, Any] = {}  # the stock processes, once Lava has compiled this one
         self._late: list[tuple[int, Any, Any]] = []
-        self._now = 0
+        self._now, self._has_run = 0, False
 
     def encode(self, x: Any, name: str | None = None) -> Any:
         """Turn (..., *shape) values into what an input port takes, with the leading axes last, as in RingBuffer."""
@@ -76,17 +87,17 @@ class SpikingNetwork(AbstractProcess):
         return (np.rint(encoded).astype(np.int32) if self.plan["integer"] else encoded).T
 
     def spans(self, n_steps: int) -> Iterator[int]:
-        """Split a run into spans, each to be run as it is yielded, between which late biases are switched on.
+        """Split a run into spans, each to be run as it is yielded, between which late variables are set.
 
         Only a network without a `period` needs this: there, a population waits at rest for its first step.
         """
         end = self._now + n_steps
         for stop in [*sorted({step for step, _, _ in self._late if self._now < step < end}), end]:
             for step, var, value in self._late:
-                if step == self._now:
+                if step == self._now and self._has_run:
                     var.set(value)
             yield stop - self._now
-            self._now = stop
+            self._now, self._has_run = stop, True
 
     def rest(self) -> None:
         """Bring a network without a `period` back to rest, between two runs."""
@@ -102,15 +113,19 @@ class SpikingNetwork(AbstractProcess):
             for entry in self.plan["processes"]:
                 args = {key: _load(value, arrays) for key, value in entry["args"].items()}
                 late = entry.get("late")
-                if late:
-                    value, args[late["var"]] = args[late["var"]], np.zeros_like(args[late["var"]])
-                part = self.parts[entry["name"]] = _KINDS[entry["kind"]](**args)
+                value = late and args[late["var"]]
+                if late and late["step"]:
+                    args[late["var"]] = np.zeros_like(value)
+                part = self.parts[entry["name"]] = (
+                    _learner(entry["rule"], **args) if "rule" in entry else _KINDS[entry["kind"]](**args)
+                )
                 if late:
                     self._late.append((late["step"], getattr(part, late["var"]), value))
         for source, target in self.plan["wires"]:
             sender = self.inputs[source] if source in self.inputs else _port(self.parts[source], "s_out", "a_out")
-            receiver = _port(self.parts[target], "a_in", "s_in")
-            (sender if sender.shape == receiver.shape else sender.reshape(receiver.shape)).connect(receiver)
+            _join(sender, _port(self.parts[target], "a_in", "s_in"))
+        for learner in self.plan["learners"]:
+            _join(self.parts[learner["target"]].s_out, self.parts[learner["name"]].s_in_bap)
         for name, port in self.outputs.items():
             self.parts[name].s_out.connect(port)
 
@@ -123,6 +138,15 @@ class SpikingNetworkModel(AbstractSubProcessModel):
         proc.build()
         for i, part in enumerate(proc.parts.values()):
             setattr(self, f"part{i}", part)
+
+
+def _learner(rule: dict[str, Any], excitatory: bool, **args: Any) -> Any:
+    sign_mode = SignMode.EXCITATORY if excitatory else SignMode.INHIBITORY
+    return LearningDense(learning_rule=Loihi2FLearningRule(**rule), sign_mode=sign_mode, **args)
+
+
+def _join(sender: Any, receiver: Any) -> None:
+    (sender if sender.shape == receiver.shape else sender.reshape(receiver.shape)).connect(receiver)
 
 
 def _port(part: Any, *names: str) -> Any:

@@ -1,0 +1,85 @@
+"""`features`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from spikerig.host.cli import sources
+from spikerig.host.cli.output import Json, LavaPython, Seed, command
+from spikerig.models.errors import InputError
+
+
+def features(
+    table: Annotated[Path, Argument(help="A CSV or TSV file with a header, and a row for each sample.")],
+    out: Annotated[Path | None, Option(help="A .csv or .tsv file for the features, row for row.")] = None,
+    label: Annotated[str | None, Option(help="The column of classes. Without one, the rows are clustered.")] = None,
+    method: Annotated[str, Option(help="static, stdp, esn or esn-ip.")] = "stdp",
+    report: Annotated[Path | None, Option(help="Write an HTML report.")] = None,
+    keep: Annotated[list[str] | None, Option(help="A column to carry along unread, such as an ID. Repeatable.")] = None,
+    preset: Annotated[str, Option(help="default or paper.")] = "default",
+    settings: Annotated[
+        list[str] | None, Option("--set", metavar="NAME=VALUE", help="Change a setting, as in gain=2. Repeatable.")
+    ] = None,
+    clusters: Annotated[int | None, Option(min=2, help="Default: the number with the best silhouette.")] = None,
+    decimal: Annotated[str | None, Option(help="The decimal mark, if the numbers do not show it.")] = None,
+    target: sources.Target = "engine",
+    chip: sources.Chip = None,
+    save: Annotated[Path | None, Option(help="Write the pool as a .snn file.")] = None,
+    seed: Seed = 0,
+    lava_python: LavaPython = None,
+    as_json: Json = False,
+) -> None:
+    """Turn a table's rows into firing rates or reservoir states, and see whether those help."""
+    with command(as_json, lava_python) as output:
+        from spikerig.host.plasticity import extraction
+        from spikerig.host.plasticity import report as sections
+        from spikerig.host.tables import read_table, write_table
+
+        sources.check_outputs([out, report, save], [table])
+        if (clusters and label) or (save and method.startswith("esn")):
+            raise InputError("--clusters is for a table with no --label, and --save is for a spiking pool.")
+        chosen = {"target": target, "chip": chip} | dict(map(_setting, settings or ()))
+        extractor = extraction.transformer(method, preset, seed, **chosen)
+        data = read_table(table, label, keep or (), decimal)
+        result = extraction.extract(data, extractor, clusters, seed)
+
+        scores, findings = result.scores, sections.findings(result, method, extractor.target)
+        output.data = {"rows": len(result.features), "features": len(result.names), "out": out, "report": report}
+        output.data |= {"accuracy": None, "accuracy_raw": None, "differing_rows": result.differing_rows}
+        output.data["rounding"] = result.rounding and result.rounding._asdict()
+        if scores:
+            output.data |= {
+                "accuracy": scores.accuracy,
+                "accuracy_raw": scores.accuracy_raw,
+                "gain": asdict(scores.gain),
+            }
+        else:
+            output.data |= {"clusters": int(result.groups.max()) + 1, "silhouette": result.silhouette}
+        output.sections(findings)
+        output.exit_code = int(bool(result.differing_rows))
+        if out:
+            columns = dict(zip(result.names, result.features.T, strict=True)) | (
+                {} if scores else {"cluster": result.groups}
+            )
+            write_table(out, columns | {name + "_given" * (name in columns): x for name, x in data.text.items()})
+            output.say(f"Wrote {len(result.features):,} rows of {len(result.names)} features to {out}.")
+        if save:
+            extractor.network_.save(save)
+        if report:
+            from spikerig.host.report import write_sections
+
+            write_sections(
+                report, f"Features of {table.name}", findings + sections.pictures(result, data.values, method)
+            )
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    name, _, value = (part.strip() for part in text.partition("="))
+    if name == "coding":
+        return name, value
+    (number,) = sources.numbers(value.replace(",", "."), float, f"--set {name}")
+    return name.replace("-", "_"), int(number) if number.is_integer() else number

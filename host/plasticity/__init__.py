@@ -1,0 +1,1 @@
+"""Plastic pools and reservoirs as feature extractors."""

@@ -1,0 +1,203 @@
+"""Tables of numbers, as people and spreadsheets save them."""
+
+from __future__ import annotations
+
+import csv
+import io
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from spikerig.host.records import inert
+from spikerig.models.arrays import Array
+from spikerig.models.errors import InputError
+from spikerig.models.files import atomic_write, existing_file
+
+MAX_BYTES = 500_000_000
+_DELIMITERS = "\t;|,"  # the comma is last, since it may also be a decimal mark
+_HEAD = 200  # rows in which the delimiter and the header are looked for
+_MISSING = r"(?i)|na|n/a|#n/a|nan|null|none|\?|-+"
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows of numbers. `text` has the columns that are only carried along, with the one called `label` among them."""
+
+    values: Array
+    columns: Sequence[str]
+    label: str | None = None
+    text: Mapping[str, Array] = field(default_factory=dict)
+
+    @property
+    def labels(self) -> Array | None:
+        """Each row's class, if the table has a label column."""
+        return None if self.label is None else self.text[self.label]
+
+
+def read_table(
+    path: str | os.PathLike[str], label: str | None = None, keep: Sequence[str] = (), decimal: str | None = None
+) -> Table:
+    """Read a CSV or TSV file. Every column but `label`, those in `keep` and unnamed row names must hold numbers.
+
+    `decimal` is the decimal mark, for a table whose numbers do not show which it is.
+    """
+    path = existing_file(path)
+    if decimal not in (None, ".", ","):
+        raise InputError(f"The decimal mark is '.' or ',', not '{decimal}'.")
+    names, cells = _under_header(path, _cells(path), label)
+    label = None if label is None else _find(path, names, label)
+    carried = {label, *(_find(path, names, name) for name in keep), ""}
+    if label is not None and (empty := cells[names.index(label)] == "").any():
+        raise InputError(f"{path}, row {empty.idxmax()}, column '{label}': the label is missing.")
+    numeric = {name: cells[i] for i, name in enumerate(names) if name not in carried}
+    if not numeric:
+        raise InputError(f"{path} has no column of numbers.")
+    text = {name: cells[i].to_numpy(str) for i, name in enumerate(names) if name in carried}
+    return Table(_numbers(path, numeric, decimal), list(numeric), label, text)
+
+
+def write_table(path: str | os.PathLike[str], columns: Mapping[str, Array]) -> None:
+    """Write named columns as CSV, or as TSV if the name ends in `.tsv`. No text can be taken for a formula."""
+    frame = pd.DataFrame(
+        {i: list(map(inert, x)) if x.dtype.kind in "UO" else x for i, x in enumerate(columns.values())}
+    )
+    delimiter = "\t" if Path(path).suffix.lower() == ".tsv" else ","
+    with atomic_write(path) as file:
+        frame.to_csv(file, sep=delimiter, header=list(map(inert, columns)), index=False, lineterminator="\r\n")
+
+
+def _cells(path: Path) -> pd.DataFrame:
+    """Return the text of each row that has any, under the row's number in a spreadsheet."""
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is larger than {MAX_BYTES // 10**6} MB: split it, or use the Python API.")
+    try:
+        text = unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig"))
+        if "\0" in text:
+            raise UnicodeError
+        delimiter, width = _delimiter(text)
+        options: dict[str, Any] = {
+            "dtype": str,
+            "na_filter": False,
+            "skip_blank_lines": False,
+            "skipinitialspace": True,
+        }
+        cells = pd.read_csv(io.StringIO(text), sep=delimiter, names=range(width + 1), index_col=False, **options)
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8 text: save it as 'CSV UTF-8'.") from None
+    except (csv.Error, pd.errors.ParserError) as error:
+        cause = str(error).removeprefix("Error tokenizing data. C error: ").strip()
+        raise InputError(f"{path} is not a well-formed table ({cause}).") from None
+    cells = cells.apply(lambda column: column.str.strip()).set_axis(cells.index + 1)
+    return cells[(cells != "").any(axis=1)]
+
+
+def _delimiter(text: str) -> tuple[str, int]:
+    """Return the first delimiter that splits most rows, and the most cells that it gives."""
+    for delimiter in _DELIMITERS:
+        widths = [len(row) for row in islice(csv.reader(io.StringIO(text), delimiter=delimiter), _HEAD) if any(row)]
+        if sum(width > 1 for width in widths) * 2 > len(widths):
+            break
+    return delimiter, max(widths, default=1)
+
+
+def _under_header(path: Path, cells: pd.DataFrame, label: str | None) -> tuple[list[str], pd.DataFrame]:
+    """Skip any title. Return the columns' names, and the rows below them."""
+    filled = cells.iloc[:_HEAD] != ""
+    is_used = filled.mean() > 0.5
+    # A title leaves cells empty. A header does not, unless it is over the names of the rows.
+    is_full = filled.loc[:, is_used].iloc[:, int(is_used.sum() > 1) :].all(axis=1)
+    if len(cells) < 2 or not is_full.any():
+        raise InputError(f"{path} needs a header that names every column, and rows below it.")
+    row = int(is_full.argmax())
+    if label is not None:  # which finds the header even under a title that is as wide
+        has_label = cells.iloc[:_HEAD].map(_folded).eq(_folded(label)).any(axis=1)
+        row = int(has_label.argmax()) if has_label.any() else row
+    header, body = cells.iloc[row], cells.iloc[row + 1 :]
+    body = body.loc[:, (header != "") | (body != "").any()]
+    names = header[body.columns].tolist()
+    _check_names(path, names, body, is_header=label is not None and _folded(label) in map(_folded, names))
+    return names, body.set_axis(range(len(names)), axis=1)
+
+
+def _check_names(path: Path, names: list[str], body: pd.DataFrame, is_header: bool) -> None:
+    if body.empty:
+        raise InputError(f"{path} has no rows below its header.")
+    if "" in names[1:]:
+        column = names.index("", 1)
+        row = (body.iloc[:, column] != "").idxmax()
+        raise InputError(f"{path}, row {row}, column {column + 1}: the header has no name for this cell.")
+    are_numbers = pd.Series(names).str.fullmatch(r"[-+]?[\d.,]+([eE][-+]?\d+)?")
+    is_count = [name for name in names if name] == [str(i) for i in range(sum(map(bool, names)))]
+    if are_numbers.mean() > 0.5 and not (is_header or is_count):
+        raise InputError(f"{path} starts with a row of numbers: add a header that names the columns.")
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"{path} has two columns called '{twice[0]}'.")
+
+
+def _folded(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def _find(path: Path, names: Sequence[str], wanted: str) -> str:
+    found = [wanted] if wanted in names else [name for name in names if _folded(name) == _folded(wanted)]
+    if len(found) != 1:
+        raise InputError(f"{path} has {len(found) or 'no'} columns called '{wanted}'. It has: {', '.join(names[:30])}.")
+    return found[0]
+
+
+def _numbers(path: Path, columns: Mapping[str, pd.Series[str]], decimal: str | None) -> Array:
+    frame = pd.DataFrame(columns)
+    if decimal != ",":
+        try:
+            if np.isfinite(values := frame.to_numpy(object).astype(float)).all():
+                return values
+        except ValueError:
+            pass  # decimal commas, digits in groups, or a fault that is named below
+    mark = decimal or _decimal_mark(path, frame)
+    group = "[.,' \u00a0\u202f\u2019]".replace(mark, "")
+
+    def convert(column: pd.Series[str]) -> pd.Series[float]:
+        text = column.str.replace("\u2212", "-")
+        is_grouped = text.str.fullmatch(rf"[-+]?[1-9]\d{{0,2}}({group}\d{{3}})+([{mark}]\d*)?")
+        text = text.mask(is_grouped, text.str.replace(group, "", regex=True))
+        is_number = text.str.fullmatch(rf"[-+]?(\d+[{mark}]?\d*|[{mark}]\d+)([eE][-+]?\d+)?")
+        return text.str.replace(",", ".").where(is_number).astype(float)
+
+    values = frame.apply(convert).to_numpy()
+    if (faults := np.argwhere(~np.isfinite(values))).size:
+        raise _not_a_number(path, frame, *faults[0], is_text=bool(np.isnan(values[:, faults[0, 1]]).all()))
+    return values
+
+
+def _decimal_mark(path: Path, frame: pd.DataFrame) -> str:
+    """Tell the decimal mark from any number in which it cannot be a mark between thousands."""
+    cells = frame.stack()
+    may_be_thousands = cells.str.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+    marks = cells[~may_be_thousands].str.extract(
+        r"^[-+\u2212]?(?:[\d.,' \u00a0\u202f]*\d)?([.,])\d+(?:[eE][-+]?\d+)?$"
+    )[0]
+    marks = marks[~cells[~may_be_thousands].str.fullmatch(r"[-+]?\d{1,3}((\.\d{3}){2,}|(,\d{3}){2,})")].dropna()
+    unsure = cells[may_be_thousands & cells.str.contains(",")]
+    if marks.empty and not unsure.empty:
+        row, column = unsure.index[0]
+        raise InputError(
+            f"{path}, row {row}, column '{column}': the comma in {unsure.iloc[0]} could mark decimals or thousands. "
+            "Pass --decimal , or --decimal ."
+        )
+    return "." if marks.empty else str(marks.mode().iloc[0])
+
+
+def _not_a_number(path: Path, frame: pd.DataFrame, row: int, column: int, is_text: bool) -> InputError:
+    cell, where = str(frame.iat[row, column]), f"{path}, row {frame.index[row]}, column '{frame.columns[column]}'"
+    if pd.Series([cell]).str.fullmatch(_MISSING).all():
+        return InputError(f"{where}: the value is missing. Fill it in, or remove the row.")
+    fix = " Name a column of text with --label or --keep." * is_text
+    return InputError(f"{where}: '{cell[:40]}' is not a finite number.{fix}")

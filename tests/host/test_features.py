@@ -1,0 +1,225 @@
+import csv
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn import datasets
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
+
+from spikerig import InputError
+from spikerig.features import EchoStateClassifier, EchoStateRegressor, EchoStateReservoir, SpikingPool
+from spikerig.host.plasticity import extraction, measures
+from spikerig.host.statistics import paired_difference
+from spikerig.host.tables import read_table, write_table
+
+IRIS = datasets.load_iris(return_X_y=True)
+CIRCLES = datasets.make_circles(300, noise=0.1, factor=0.5, random_state=0)
+SMALL = EchoStateReservoir(neurons=20)
+CLEAN = "width,height,kind\n1.5,2000.25,é\n-3,0.125,猫\n"
+
+
+def save(path, rows, labels=None, **more):
+    frame = pd.DataFrame(rows).add_prefix("x").assign(**more)
+    (frame if labels is None else frame.assign(Kind=labels)).to_csv(path, index=False)
+    return path
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        SpikingPool(False, neurons=12, steps=40),
+        SpikingPool(neurons=12, steps=40),
+        SMALL,
+        EchoStateReservoir(True, neurons=10, epochs=1),
+        EchoStateClassifier(SMALL),
+        EchoStateRegressor(SMALL, readout="rls"),
+    ],
+    ids=repr,
+)
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
+def test_scikit_learns_checks(estimator):
+    check_estimator(estimator)
+
+
+@pytest.mark.parametrize(("method", "chip"), [*((method, None) for method in extraction.METHODS), ("stdp", "loihi2")])
+def test_a_rows_features_do_not_depend_on_the_other_rows(method, chip):
+    rows, order = IRIS[0], np.random.default_rng(0).permutation(150)
+    extractor = extraction.transformer(method, chip=chip).fit(rows)
+    features = extractor.transform(rows)
+    assert len(np.unique(features, axis=0)) > 100
+    assert np.allclose(extractor.transform(rows[order]), features[order], rtol=0, atol=1e-12)
+    assert np.allclose(extractor.transform(rows[140:141]), features[140], rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("data", "least"),
+    [
+        (CIRCLES, 0.9),
+        (datasets.make_moons(300, noise=0.2, random_state=0), 0.9),
+        (IRIS, 0),
+        (datasets.load_wine(return_X_y=True), 0),
+    ],
+)
+def test_the_default_pool_is_worth_using(data, least):
+    scores = extraction.score(SpikingPool(), *data, seed=0)
+    assert scores.accuracy >= max(least, scores.accuracy_raw - 0.03)
+
+
+def test_nothing_leaks_between_folds():
+    noise = np.random.default_rng(0).normal(size=(300, 4))
+    assert extraction.score(SpikingPool(), noise, np.repeat([0, 1], 150), seed=0).accuracy < 0.6
+
+
+def test_a_grid_search_with_named_features():
+    rows, labels = pd.DataFrame(CIRCLES[0], columns=["a", "b"]), CIRCLES[1]
+    pipeline = make_pipeline(SpikingPool(steps=60), StandardScaler(), LogisticRegression()).set_output(
+        transform="pandas"
+    )
+    search = GridSearchCV(pipeline, {"spikingpool__neurons": [2, 40]}, cv=3).fit(rows, labels)
+    pool = search.best_estimator_[0]
+    assert (pool.neurons, list(pool.feature_names_in_)) == (40, ["a", "b"])
+    assert list(pool.transform(rows).columns) == list(pool.get_feature_names_out())
+
+
+def test_features_are_the_state_at_which_reservoirpy_settles():
+    extractor = EchoStateReservoir(True, neurons=15).fit(IRIS[0])
+    assert np.abs(extractor.reservoir_.a - 1).max() > 0.05
+    held = np.repeat(extractor.scaler_.transform(IRIS[0][:1]), 1000, axis=0)
+    assert np.allclose(extractor.reservoir_.run(held)[-1], extractor.transform(IRIS[0][:1])[0], atol=1e-8)
+
+
+def test_both_readouts_find_the_same_weights():
+    batch, online = (EchoStateClassifier(SMALL, readout=kind).fit(*CIRCLES) for kind in ("least-squares", "rls"))
+    assert np.allclose(batch.readout_.Wout, online.readout_.Wout, atol=1e-6)
+    assert batch.score(*CIRCLES) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("estimator", "message"),
+    [
+        (SpikingPool(gain=0.01, bias=-1000), "silent.*raise"),
+        (SpikingPool(weight=20, limit=40), "saturates.*lower"),
+        (EchoStateReservoir(spectral_radius=5), "does not settle"),
+        (EchoStateReservoir(target="lava"), "no spikes"),
+    ],
+)
+def test_a_useless_extractor_says_what_to_change(estimator, message):
+    with pytest.raises(InputError, match=message):
+        estimator.fit_transform(IRIS[0][::30])
+
+
+def test_the_best_pair_is_the_one_that_only_works_together():
+    rng, groups = np.random.default_rng(0), np.repeat([0, 1], 100)
+    x = rng.normal(size=(200, 5))
+    x[:, 3], x[:, 0] = x[:, 1] + 0.2 * groups + 0.02 * x[:, 3], x[:, 0] + groups
+    assert measures.best_pair(x, groups) == (1, 3)
+
+
+def test_the_paired_interval_covers_the_truth():
+    draws = np.random.default_rng(0).random((2000, 150))
+    found = [paired_difference(x < 0.8, (x > 0.05) & (x < 0.9)) for x in draws]
+    assert 0.93 < np.mean([d.low <= 0.05 <= d.high for d in found]) < 0.98
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n\r\n"),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", ";").replace(".", ","),
+        "Cats, by size\n\n" + CLEAN,
+        "Cats;;\n;;\nwidth;height;KIND;\n1,5;2.000,25;é;\n;;;\n\u22123;0,125;猫;\n",
+        'width, height, kind\n1.5, "2,000.25", e\u0301\n-3, 0.125, 猫 ',
+        'width,height,kind\n"1,5","2000,25",é\n-3,"0,125",猫\n',
+        ",width,height,kind\n0,1.5,2000.25,é\n1,-3,0.125,猫\n",
+    ],
+)
+def test_tables_as_people_save_them(tmp_path, text):
+    (path := tmp_path / "t.csv").write_bytes(text.encode())
+    table = read_table(path, "Kind")
+    assert (table.columns, table.values.tolist()) == (["width", "height"], [[1.5, 2000.25], [-3, 0.125]])
+    assert table.labels.tolist() == ["é", "猫"]
+
+
+@pytest.mark.parametrize(
+    ("data", "label", "message"),
+    [
+        (b"a,b\n1,2\n\n3,\n", None, "row 4, column 'b': the value is missing"),
+        (b"a,b\n1,2\n3,NaN\n", None, "row 3, column 'b': the value is missing"),
+        (b"a,b\n1,2\n3,inf\n", None, "row 3, column 'b': 'inf' is not"),
+        (b"a,b\n1,x\n3,y\n", None, "row 2, column 'b'.*--keep"),
+        (b"a,b\n1,x\n3,\n", "b", "row 3, column 'b': the label is missing"),
+        (b"a,b\n1,2\n3,4,5\n6,7\n", None, "row 3, column 3"),
+        (b"a;b\n1,234;2\n", None, "--decimal"),
+        (b"a;b\n1,5;2,5\n1.5;2\n", None, "row 3, column 'a'"),
+        (b"1,2\n3,4\n", None, "add a header"),
+        (b"a,a\n3,4\n", None, "two columns"),
+        (b"a,b\n3,4\n", "c", "no columns called 'c'"),
+        (b"a,b\n3,\xe9\n", "b", "UTF-8"),
+        (b"", None, "header"),
+    ],
+)
+def test_a_bad_table_gets_its_row_and_column(tmp_path, data, label, message):
+    (path := tmp_path / "t.csv").write_bytes(data)
+    with pytest.raises(InputError, match=message):
+        read_table(path, label)
+
+
+def test_text_is_never_written_as_a_formula(tmp_path):
+    write_table(tmp_path / "t.csv", {"=a": np.array(["=1+1", "-1", "@x", "-1+A1"])})
+    assert (tmp_path / "t.csv").read_text().split() == ["'=a", "'=1+1", "-1", "'@x", "'-1+A1"]
+
+
+def test_features_of_a_labelled_table(cli, tmp_path):
+    labels = np.array(["<b>猫</b>", "=1+1", "$x$"])[IRIS[1]]
+    table = save(tmp_path / "t.csv", IRIS[0], labels, constant=7, id=[f"n{i}" for i in range(150)])
+    out, page = tmp_path / "f.csv", tmp_path / "r.html"
+    answer = cli("features", table, "--label", "kind", "--keep", "ID", "--out", out, "--report", page)
+    assert answer.code == 0, answer.stderr
+    assert min(answer.data["accuracy"], answer.data["accuracy_raw"]) > 0.92
+    header, *rows = csv.reader(out.read_text(encoding="utf-8").splitlines())
+    assert (header[-2:], [row[-2] for row in rows], rows[50][-1]) == (
+        ["id", "Kind"],
+        [f"n{i}" for i in range(150)],
+        "'=1+1",
+    )
+    assert np.array_equal(np.array(rows)[:, :-2].astype(float), SpikingPool().fit_transform(np.c_[IRIS[0], [7] * 150]))
+    html = page.read_text(encoding="utf-8")
+    assert (html.count("<img"), "&lt;b&gt;猫" in html, "<b>" in html) == (4, True, False)
+
+
+def test_a_table_without_labels_is_clustered(cli, tmp_path):
+    rows, truth = datasets.make_blobs(90, centers=[(0, 0), (0, 9), (9, 0)], random_state=0)
+    options = [
+        "--method",
+        "esn-ip",
+        "--set",
+        "neurons=30",
+        "--out",
+        tmp_path / "f.tsv",
+        "--report",
+        tmp_path / "r.html",
+    ]
+    assert cli("features", save(tmp_path / "t.csv", rows), *options).data["clusters"] == 3
+    assert len(set(zip(pd.read_csv(tmp_path / "f.tsv", sep="\t")["cluster"], truth, strict=True))) == 3
+
+
+def test_features_on_lava_say_what_was_rounded(cli, tmp_path):
+    table = save(tmp_path / "t.csv", IRIS[0][::25], IRIS[1][::25])
+    answer = cli("features", table, "--label", "Kind", "--target", "lava", "--set", "steps=60", "--set", "neurons=20")
+    assert (answer.code, answer.data["differing_rows"]) == (0, [])
+    rounded = {name: after for name, _, after in answer.data["rounding"]["settings"]}
+    assert 0 < abs(rounded["rate"] - 0.05) < 0.001
+    assert answer.data["rounding"]["correlation"] > 0.95
+
+
+def test_reproduce_plasticity(cli, tmp_path):
+    data = cli("reproduce", "plasticity", "--seeds", 2, "--out", tmp_path).data
+    assert data["means"]["stdp"]["synchrony"] > data["means"]["static"]["synchrony"]
+    assert data["claims"][0]["holds"]
+    assert (tmp_path / "report.html").read_text(encoding="utf-8").count("<img") == 5
