@@ -88,6 +88,13 @@ class SerialLink(Link):
         self.client.call(Command.CONNECT, bytes.fromhex(net.digest) + self.latency.to_bytes(4, "little"))
         _links.add(self)
 
+    def step(self, x: Inputs) -> Array:
+        """Spikes that are bits already skip the general checks, which cost more than the engine's whole step."""
+        name, rows = next(iter(self._ports.items()))
+        if isinstance(x, np.ndarray) and len(self._ports) == 1 and rows.holds_spikes(x) and not self._closed:
+            return self._advance({name: x})
+        return super().step(x)
+
     def steps(self, x: Inputs) -> Array:
         """Feed (steps, *shape), and return what `step` would have for each."""
         self._check_open()

@@ -26,32 +26,39 @@ class Rows(NamedTuple):
     dtype: np.dtype[np.generic]
     size: int
     width: int  # in bytes
+    is_bits: bool = False
 
     @classmethod
     def of(cls, net: Network, name: str) -> Rows:
         """Return the form of a population's activity."""
         dtype, size = np.dtype(signal_dtype(net, name)).newbyteorder("<"), net[name].size
-        return cls(net[name].shape, dtype, size, -(-size // 8) if dtype.itemsize == 1 else size * dtype.itemsize)
+        is_bits = dtype == np.uint8
+        return cls(net[name].shape, dtype, size, -(-size // 8) if is_bits else size * dtype.itemsize, is_bits)
 
     @classmethod
     def real(cls, shape: Shape) -> Rows:
         """Return the form of voltages or weights."""
         return cls(shape, _REAL, math.prod(shape), math.prod(shape) * _REAL.itemsize)
 
+    def holds_spikes(self, x: Array) -> bool:
+        """Tell whether this is a row of spikes, and `x` is one such row, a byte of 0 or 1 for each neuron."""
+        return self.is_bits and x.dtype.char in "?bB" and x.shape == self.shape and not x.tobytes().strip(b"\0\1")
+
     def pack(self, x: Array) -> bytes:
         """Encode (..., *shape)."""
-        x = x.astype(self.dtype, copy=False)
-        if self.dtype.itemsize > 1:
-            return x.tobytes()
-        return np.packbits(x.reshape(-1, self.size), 1, "little").tobytes()
+        if not self.is_bits:
+            return x.astype(self.dtype, copy=False).tobytes()
+        if x.size == self.size and x.itemsize == 1:  # a closed loop's step, in which each NumPy call counts
+            return np.packbits(x, None, "little").tobytes()
+        return np.packbits(x.astype(np.uint8, copy=False).reshape(-1, self.size), 1, "little").tobytes()
 
     def unpack(self, data: bytes | memoryview, *lead: int) -> Array:
         """Decode (*lead, *shape) into a new array."""
         if len(data) != math.prod(lead) * self.width:
             raise InputError("A message's length does not fit its network.")
-        x = np.frombuffer(data, self.dtype)
-        x = x.copy() if self.dtype.itemsize > 1 else np.unpackbits(x.reshape(-1, self.width), 1, self.size, "little")
-        return x.reshape(*lead, *self.shape)
+        x = np.ndarray((*lead, self.width // self.dtype.itemsize), self.dtype, data)
+        x = np.unpackbits(x, -1, self.size, "little") if self.is_bits else x.copy()
+        return x if len(self.shape) == 1 else x.reshape(lead + self.shape)
 
 
 class Reader:

@@ -131,6 +131,8 @@ class Client:
                 elif self._answers(answer, frame):
                     self._last_heard = now
                     return self._unless_refused(answer)
+                elif answer.kind in (Kind.MORE, Kind.DONE):  # to an earlier repeat, which held this frame up
+                    sent = now
             if now - heard > (patience or self.watchdog):
                 raise self._silent()
             is_due = now - sent > wait + self.address.seconds(len(payload) + len(line.parser.pending) + 32)

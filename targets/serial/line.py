@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import io
 import os
+import select
 import threading
 from typing import NamedTuple
 
@@ -14,6 +16,7 @@ from spikerig.models.errors import InputError, TargetError
 from spikerig.targets.serial.protocol import MAX_PAYLOAD, MIN_PAYLOAD, Frame, Parser
 
 _POLL = 0.01  # seconds that a read waits, and so the grain of every timer
+_BLOCK = 4096
 _OPTIONS = {"baud": (int, 9600, 100_000_000), "timeout": (float, 0.5, 60)}
 
 
@@ -60,15 +63,19 @@ class Line:
 
     def __init__(self, address: Address) -> None:
         self.address, self.parser, self._writing = address, Parser(), threading.RLock()
-        self._scheme = address.url.lower().partition("://")[0]
+        self._descriptor: int | None = None
+        is_telnet = address.url.lower().startswith("rfc2217://")  # which refuses to have a timeout for writing
         try:
             self._port = serial.serial_for_url(
                 address.url,
                 address.baud,
                 timeout=_POLL,
-                write_timeout=None if self._scheme == "rfc2217" else address.timeout,  # which refuses to have one
+                write_timeout=None if is_telnet else address.timeout,
                 exclusive=True,
             )
+            # Waiting on a descriptor is quicker, and a socket needs it, since its `in_waiting` is only 0 or 1.
+            with contextlib.suppress(io.UnsupportedOperation):  # a port on Windows has none
+                self._descriptor, self._port.timeout = self._port.fileno(), 0
         except (ValueError, TypeError) as error:
             raise InputError(f"pyserial cannot use {address.url}: {error}.") from None
         except Exception as error:  # noqa: BLE001 - see `_gone`
@@ -86,8 +93,7 @@ class Line:
     def receive(self) -> list[Frame | None]:
         """Wait a moment for bytes, and return the frames that they complete, with None for each damaged one."""
         try:
-            data = self._port.read(1)
-            return self.parser.feed(data + self._read_waiting()) if data else []
+            return self.parser.feed(self._read())
         except Exception as error:  # noqa: BLE001
             raise self._gone(error) from None
 
@@ -96,13 +102,12 @@ class Line:
         with contextlib.suppress(OSError):
             self._port.close()
 
-    def _read_waiting(self) -> bytes:
-        if self._scheme != "socket":
-            return self._port.read(self._port.in_waiting)
-        self._port.timeout = 0  # a socket's `in_waiting` is only ever 0 or 1
-        data = self._port.read(2**16)
-        self._port.timeout = _POLL
-        return data
+    def _read(self) -> bytes:
+        """Return as soon as there are any bytes, with all of them. pyserial has no one call for that."""
+        if self._descriptor is None:
+            data = self._port.read(1)
+            return data and data + self._port.read(self._port.in_waiting)
+        return self._port.read(_BLOCK) if select.select([self._descriptor], [], [], _POLL)[0] else b""
 
     def _gone(self, error: Exception) -> LineError:
         """pyserial lets each platform's own errors through, and termios's is not even an OSError."""

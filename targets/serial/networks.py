@@ -72,14 +72,17 @@ class NetworkService(Service):
         link, (n_steps, extra) = self._open_link(), divmod(len(body), self._width)
         if extra or not n_steps or n_steps * max(self._output.width, 8 * self._width) >= self._max_message:
             raise InputError("A request must hold a whole number of steps: at least one, and within the limit.")
-        reader = arrays.Reader(body)
-        signals = {name: reader.rows(rows, 1, n_steps) for name, rows in self._ports.items()}
-        for name, x in signals.items():
-            arrays.check_values(link.net, name, x)
+        signals, start = {}, 0
+        for name, rows in self._ports.items():
+            signals[name] = rows.unpack(body[start : (start := start + n_steps * rows.width)], 1, n_steps)
+            if not rows.is_bits:
+                arrays.check_values(link.net, name, signals[name])
         try:
-            # The ports' encoding was applied by the host, so this enters the link behind it.
+            # The host has applied the ports' encoding, so the steps enter the link behind that.
+            if n_steps == 1:
+                return self._output.pack(link._step(signals))
             steps = ({name: x[:, t : t + 1] for name, x in signals.items()} for t in range(n_steps))
-            return b"".join([self._output.pack(link._step(step)) for step in steps])
+            return b"".join(self._output.pack(link._step(step)) for step in steps)
         except BaseException:
             self.release()
             raise

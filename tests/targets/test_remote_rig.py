@@ -3,11 +3,14 @@
 import contextlib
 import json
 import math
+import re
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
+import serial
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from networks import chain
@@ -21,7 +24,7 @@ from spikerig.targets.mea.devices import NO_EVENTS, Clock, Events, SpikeSource, 
 from spikerig.targets.mea.log import Log, read_log
 from spikerig.targets.mea.pulses import Capabilities, Pulse, Train
 from spikerig.targets.mea.remote import RemoteRecorder, RemoteStimulator, RigService
-from spikerig.targets.mea.rig import Rig
+from spikerig.targets.mea.rig import open_rig
 from spikerig.targets.mea.rigfile import parse_rig
 from spikerig.targets.mea.safety import Limits, Profile, UnsafeError
 from spikerig.targets.serial.client import Client
@@ -194,6 +197,19 @@ def test_the_two_ends_must_agree_on_the_wiring_and_on_what_is_served(far, cable)
         RemoteRecorder(other.host)
 
 
+def test_the_specifications_worked_session_and_description_are_the_agents(cable):
+    page, device = (Path(__file__).parents[2] / "docs" / "serial.md").read_text(), Device()
+    service = RigService("rig", device, Recorder(), lambda *_: None)
+    with serving(service, cable.agent) as agent, serial.Serial(cable.host, timeout=20) as port:
+        agent.boot = 0x11223344
+        for sender, digits in re.findall(r"^([<>]) ([0-9a-f\s]+)$", page, re.MULTILINE):
+            wire = bytes.fromhex(digits)
+            assert port.write(wire) if sender == ">" else port.read(len(wire)) == wire
+    assert device.started == [Train((1,), PULSE)]
+    described = json.loads(re.search(r"```json\n(.*?)```", page, re.DOTALL)[1])
+    assert json.loads(service.commands[Command.DESCRIBE](b"")) == described | {"electrodes": [*Recorder.electrodes]}
+
+
 def test_a_rig_that_was_not_armed_at_the_far_end_only_syncs(cable):
     device, recorder = Device(), Recorder()
     recorder.shares_clock = True
@@ -222,15 +238,9 @@ def test_serve_offers_the_emulator_logs_its_trains_and_ends_on_sigterm(cable, tm
         }
     )
     with serve_process(cable.agent, "--target", "mea:emulator", "--log", tmp_path / "far.jsonl") as process:
-        with (
-            contextlib.closing(RemoteRecorder(cable.host)) as source,
-            RemoteStimulator(cable.host, file.profile, clock := Clock()) as stimulator,
-            Log(tmp_path / "near.jsonl") as log,
-        ):
-            rig = Rig(file, clock, stimulator, source)
-            rig.confirm()
+        with Log(tmp_path / "near.jsonl") as log, open_rig(file) as rig:
             rig.arm(log)
-            rig.wait_until(stimulator.ready_at())
+            rig.wait_until(rig.stimulator.ready_at())
             start = rig.fire([0, 1])
             time.sleep(0.2)
             rig.confirm()

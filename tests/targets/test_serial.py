@@ -205,6 +205,12 @@ def test_one_closed_loop_at_a_time_which_a_batch_does_not_disturb(agent, cable):
         far.step(row)
 
 
+@pytest.mark.parametrize("x", [np.uint8([0, 1, 2, 1, 0, 0]), np.int8([0, -1, 0, 0, 0, 0]), np.zeros(7, bool)])
+def test_a_step_that_is_not_spikes_is_refused_as_it_is_locally(agent, cable, x):
+    with spikerig.connect(chain(), f"serial:{cable.host}") as link, pytest.raises(InputError, match="'in'"):
+        link.step(x)
+
+
 def test_a_restarted_agent_ends_a_closed_loop_but_takes_a_new_batch(cable):
     net, target = chain(), find_backend(f"serial:{cable.host}")
     x = spikes(net)
