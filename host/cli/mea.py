@@ -265,9 +265,9 @@ def _show(output: Output, data: dict[str, Any]) -> None:
 
     output.say(f"{len(data['responsive'])} of {data['electrodes']} electrodes respond.")
     output.table(
-        ["Readout", ">Held-out trials", ">Accuracy", ">95 % interval", ">Shuffled", ">Stimulus alone", ">Majority"],
+        ["Readout", ">Held-out trials", ">Accuracy", ">95 % interval", ">Shuffled", ">Stimulus alone", ">To beat"],
         [
-            (name, row["trials"], *cells(row, "accuracy", "interval", "shuffled", "stimulus_alone", "majority"))
+            (name, row["trials"], *cells(row, "accuracy", "interval", "shuffled", "stimulus_alone", "bar"))
             for name, row in data["readouts"].items()
         ],
     )

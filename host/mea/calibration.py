@@ -42,7 +42,7 @@ class Calibration:
     readouts: Mapping[str, Readout]
 
 
-def calibrate(trials: Trials, labels: Labels, needed: str, rng: np.random.Generator) -> Calibration:
+def calibrate(trials: Trials, labels: Labels, needed: str, floor: float, rng: np.random.Generator) -> Calibration:
     """Find the responsive electrodes and fit every readout. The one that is `needed` must beat chance."""
     early, late = trials[: len(trials) * 2 // 3], trials[len(trials) * 2 // 3 :]
     columns = responsive(early)
@@ -51,11 +51,11 @@ def calibrate(trials: Trials, labels: Labels, needed: str, rng: np.random.Genera
             f"Calibration failed: in {len(early):,} trials no electrode responded to stimulation. The culture may be "
             "dead, the pulse too weak, or the stimulator not wired to it."
         )
-    verdicts = {name: judge(Readout(early, table, columns, rng).answer(late)) for name, table in labels.items()}
+    verdicts = {name: judge(Readout(early, table, columns, rng).answer(late), floor) for name, table in labels.items()}
     if not (verdict := verdicts[needed]).beats_chance:
         raise CalibrationError(
             f"Calibration failed: electrodes respond, but the readout of {needed} scores {verdict.accuracy:.2f} on "
-            f"{verdict.trials:,} held-out trials, which chance ({max(verdict.shuffled, verdict.majority):.2f}) could "
+            f"{verdict.trials:,} held-out trials, which chance (up to {verdict.bar:.2f}) could "
             "explain. Try more trials, or other electrodes."
         )
     readouts = {name: Readout(trials, table, columns, rng) for name, table in labels.items()}

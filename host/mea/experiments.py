@@ -78,7 +78,7 @@ def perform(experiment: Experiment, subject: Subject | Trials) -> Outcome:
     task = task_for(experiment, subject, stimuli)
 
     def calibrated(trials: Trials) -> Calibration:
-        return calibrate(trials, task.labels, task.judged, shuffles)
+        return calibrate(trials, task.labels, task.judged, task.floor, shuffles)
 
     first = calibrated(Trials(*map(np.array, experiment.calibration)) if experiment.calibration else task.reference())
     answers, recalibrations = work(
@@ -86,7 +86,7 @@ def perform(experiment: Experiment, subject: Subject | Trials) -> Outcome:
     )
     if not answers:
         return Outcome(task.judged, task.electrodes, first, first.verdicts)
-    verdicts = {name: judge(given) for name, given in answers.items()}
+    verdicts = {name: judge(given, task.floor) for name, given in answers.items()}
     messages = _messages(answers, *experiment.messages) if experiment.messages else {}
     return Outcome(task.judged, task.electrodes, first, verdicts, recalibrations, messages, task.features())
 

@@ -23,10 +23,11 @@ _FALSE_DISCOVERIES = 0.001
 
 @dataclass(frozen=True)
 class Verdict:
-    """Accuracy on trials that the readout had not seen, with its 95 % interval, beside three controls.
+    """Accuracy on trials that the readout had not seen, with its 95 % interval, beside its controls.
 
     `shuffled` is that of readouts fitted to shuffled labels, `stimulus_alone` that of one which sees the pulses
-    and no culture, and `majority` that of always giving the commonest answer.
+    and no culture. The `bar` is the highest of `shuffled`, of always giving the commonest answer, and of the task's
+    own floor.
     """
 
     trials: int
@@ -34,12 +35,12 @@ class Verdict:
     interval: tuple[float, float]
     shuffled: float
     stimulus_alone: float
-    majority: float
+    bar: float
 
     @property
     def beats_chance(self) -> bool:
-        """Whether the whole interval is above both the shuffled control and the majority."""
-        return self.interval[0] > max(self.shuffled, self.majority)
+        """Whether the whole interval is above the bar."""
+        return self.interval[0] > self.bar
 
 
 class Answers(NamedTuple):
@@ -100,9 +101,10 @@ def joined(parts: Sequence[Answers]) -> Answers:
     return Answers(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def judge(answers: Answers) -> Verdict:
-    """Score answers."""
+def judge(answers: Answers, floor: float) -> Verdict:
+    """Score answers. `floor` is an accuracy that shows nothing, whatever the controls score."""
     truth, n = answers.truth, len(answers.truth)
     right = int((answers.culture == truth).sum())
     shuffled, alone = (answers.shuffled == truth[:, None]).mean(), (answers.stimulus == truth).mean()
-    return Verdict(n, right / n, interval(right, n), float(shuffled), float(alone), int(np.bincount(truth).max()) / n)
+    bar = max(floor, shuffled, np.bincount(truth).max() / n)
+    return Verdict(n, right / n, interval(right, n), float(shuffled), float(alone), float(bar))

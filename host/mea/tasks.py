@@ -75,6 +75,7 @@ class Task(ABC):
     """A supply of trials: `n_left` to be scored, and others to calibrate on."""
 
     labels: Labels = GATES
+    floor = 0.75  # a threshold on the sum of the inputs gets three of XOR's four cases right
 
     def __init__(self, experiment: Experiment, electrodes: Sequence[str]) -> None:
         self.experiment, self.electrodes = experiment, electrodes
@@ -148,6 +149,8 @@ class _Gates(Task):
 class _Pool(Task):
     """Rows come in a random order, so that drift cannot pass for a class. The last third of them is scored."""
 
+    floor = 0.0
+
     def __init__(self, experiment: Experiment, subject: Subject, rng: np.random.Generator) -> None:
         super().__init__(experiment, subject.electrodes)
         rows, self._subject = np.array(experiment.rows), subject
@@ -160,7 +163,7 @@ class _Pool(Task):
 
     def features(self) -> dict[str, Array]:
         columns, n = np.array([self._counts[row] for row in sorted(self._counts)]).T, len(self.electrodes)
-        return {f"spikes_{self.electrodes[i % n]}_window_{i // n}": column for i, column in enumerate(columns)}
+        return {f"spikes_{self.electrodes[i % n]}_bin_{i // n}": column for i, column in enumerate(columns)}
 
     def reference(self) -> Trials:
         return self._run(self._early, "Calibrating")

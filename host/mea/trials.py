@@ -19,13 +19,14 @@ from spikerig.targets.mea.rig import Rig
 from spikerig.targets.mea.rigfile import Timing
 
 VERSION = 1
+_BINS = 4  # in a window: early and late spikes say different things
 
 
 @dataclass(frozen=True)
 class Trials:
     """One row for each trial: its class, the pulses that it gave, and the spikes that it counted.
 
-    A gate's class is 2 * x1 + x2. Counts run over the electrodes, once for each window of the trial.
+    A gate's class is 2 * x1 + x2. Counts run over the electrodes, once for each bin of time.
     """
 
     classes: Array
@@ -54,11 +55,11 @@ class Subject(ABC):
         return 1 + math.ceil(round((len(pattern) - 1) * self.slot_s / self.timing.window, 9))
 
     def _count(self, pattern: Array, since_start: Array, electrodes: Array) -> Array:
-        windows, size = np.floor(since_start / self.timing.window), len(self.electrodes)
+        bins, n_bins = np.floor(since_start / self.timing.window * _BINS), self._n_windows(pattern) * _BINS
         # Blank every slot, with a pulse or without, or else the blanking itself would give the stimulus away.
         is_blanked = (since_start < len(pattern) * self.slot_s) & (since_start % self.slot_s < self.timing.blank)
-        kept = (windows >= 0) & (windows < self._n_windows(pattern)) & ~is_blanked
-        return np.bincount((windows * size + electrodes)[kept].astype(int), minlength=self._n_windows(pattern) * size)
+        kept, size = (bins >= 0) & (bins < n_bins) & ~is_blanked, len(self.electrodes)
+        return np.bincount((bins * size + electrodes)[kept].astype(int), minlength=n_bins * size)
 
 
 class LiveSubject(Subject):

@@ -15,7 +15,7 @@ from scipy.special import expit
 
 from spikerig.models.arrays import Array
 from spikerig.models.network import Network
-from spikerig.models.populations import LIF, Graded, Input
+from spikerig.models.populations import LIF, Graded, Input, Population
 from spikerig.models.projections import OneToOne, Projection, Sparse
 from spikerig.sim.backend import empty_trace
 from spikerig.sim.engine.program import Program, Simulation
@@ -131,7 +131,7 @@ class Culture:
 
 def _grow(traits: Traits, rng: np.random.Generator) -> Network:
     shape, n_synapses = (_N_CELLS,), _N_CELLS * _SYNAPSES_EACH
-    populations = {
+    populations: dict[str, Population] = {
         "kicks": Input(shape, kind="values", high=1000),
         "cells": LIF(shape, voltage_decay=_decay(0.02), current_decay=_decay(0.03), refractory=4),
         "fatigue": Graded(shape),
