@@ -274,7 +274,9 @@ def test_calibration_through_real_drivers_uses_the_wired_electrodes(cli):
 @pytest.mark.parametrize(("ending", "code"), [("SIGINT", 130), ("SIGTERM", 130), ("SIGKILL", -9), ("recorder", 3)])
 def test_however_a_loop_ends_stimulation_stops_and_the_log_has_every_pulse(cli, ending, code):
     relay(np.zeros((2, 4)), bias=1)
-    command = [sys.executable, "-m", "spikerig", "mea", "loop", "net.snn", "rig.toml", "--arm", "--log", "log"]
+    # A shell's background job ignores Ctrl-C, and its children would too.
+    main = "import signal as s, spikerig.host.cli as c; s.signal(s.SIGINT, s.default_int_handler); c.main()"
+    command = [sys.executable, "-c", main, "mea", "loop", "net.snn", "rig.toml", "--arm", "--log", "log"]
     with lab() as (device, gui):
         with subprocess.Popen([*command, "--seconds", "600", "--tick-ms", "10"], stderr=subprocess.PIPE) as process:
             try:
