@@ -18,6 +18,7 @@ import platformdirs
 from spikerig.host import images
 from spikerig.models.arrays import Array, Shape, as_finite, is_whole
 from spikerig.models.errors import InputError
+from spikerig.models.files import roomy
 from spikerig.models.network import Network
 from spikerig.models.populations import Input
 from spikerig.sim.recording import read_npz
@@ -36,7 +37,12 @@ class Split(NamedTuple):
 
     def take(self, which: Array | slice) -> Split:
         """Return some of the samples."""
-        return Split(self.x[which], self.y[which])
+        if isinstance(which, slice):
+            return Split(self.x[which], self.y[which])
+        x = roomy((len(which), *self.x.shape[1:]), self.x.dtype)
+        for i in range(0, len(which), 256):
+            x[i : i + 256] = self.x[which[i : i + 256]]
+        return Split(x, self.y[which])
 
 
 @dataclass(frozen=True)
@@ -48,9 +54,10 @@ class Dataset:
     classes: Sequence[str]
     mirrors: bool = False
 
-    def hold_out(self, seed: int) -> tuple[Split, Split]:
-        """Divide the training samples into those to learn from and those to validate on."""
-        return _divide(self.train, min(0.1, _MAX_VALIDATION / max(len(self.train.y), 1)), seed)
+    def hold_out(self, seed: int) -> tuple[Array, Split]:
+        """Return the numbers of the training samples to learn from, in random order, and the rest to validate on."""
+        learning, validation = _divide(self.train.y, min(0.1, _MAX_VALIDATION / max(len(self.train.y), 1)), seed)
+        return learning, self.train.take(validation)
 
     def digest(self) -> str:
         """Return a SHA-256 of the training samples, which tells whether a validation split is still the same."""
@@ -91,36 +98,48 @@ def load_data(source: str, shape: Shape | None = None, size: int | None = None) 
     return _idx_folder(path) if any(path.glob("*idx3*")) else _class_folders(path, shape, size)
 
 
+def located(source: str) -> str:
+    """Return a data set's name as it holds from any folder."""
+    return source if source in BUILT_IN else str(Path(source).resolve())
+
+
 def load_test_split(source: str, net: Network, limit: int | None) -> Split:
     """Load test samples for `net`, labelled by its own classes. Files sorted by class are sampled evenly."""
     data = load_data(source, next(iter(net.inputs.values())).shape)
-    test, n_outputs = data.test, net[net.output].size
-    if net.classes and set(data.classes) <= set(net.classes):
-        test = Split(test.x, np.array([net.classes.index(name) for name in data.classes])[test.y])
-    elif len(data.classes) > n_outputs:
-        raise InputError(f"The data has {len(data.classes)} classes, but the network has {n_outputs} outputs.")
-    elif net.classes and not (_are_numbers(data.classes) or _are_numbers(net.classes)):
-        unknown = next(name for name in data.classes if name not in net.classes)
-        raise InputError(f"The data has the class '{unknown}', which the network does not know.")
+    test = numbered_for(net, data).test
     if limit and limit < len(test.y) and (np.diff(data.test.y) >= 0).all():
         return test.take(np.arange(limit) * len(test.y) // limit)
     return test.take(slice(limit))
+
+
+def numbered_for(net: Network, data: Dataset) -> Dataset:
+    """Number the labels as the network numbers its classes."""
+    if net.classes and set(data.classes) <= set(net.classes):
+        numbers = np.array([net.classes.index(name) for name in data.classes])
+        train, test = (Split(x, numbers[y]) for x, y in (data.train, data.test))
+        return replace(data, train=train, test=test, classes=net.classes)
+    if len(data.classes) > (n_outputs := net[net.output].size):
+        raise InputError(f"The data has {len(data.classes)} classes, but the network has {n_outputs} outputs.")
+    if net.classes and not (_are_numbers(data.classes) or _are_numbers(net.classes)):
+        unknown = next(name for name in data.classes if name not in net.classes)
+        raise InputError(f"The data has the class '{unknown}', which the network does not know.")
+    return data
 
 
 def _are_numbers(classes: Sequence[str]) -> bool:
     return list(classes) == [str(i) for i in range(len(classes))]
 
 
-def _divide(split: Split, share: float, seed: int) -> tuple[Split, Split]:
+def _divide(labels: Array, share: float, seed: int) -> tuple[Array, Array]:
     """Set a share of each class aside, at random."""
-    n = len(split.y)
+    n = len(labels)
     if n < 5:
         raise InputError(f"{n} samples are too few to hold any out.")
     shuffled = np.random.default_rng(seed).permutation(n)
-    by_class = shuffled[np.argsort(split.y[shuffled], kind="stable")]
+    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
     n_aside = max(round(n * share), 1)
     is_aside = np.isin(shuffled, by_class[((np.arange(n_aside) + 0.5) * n / n_aside).astype(int)])
-    return split.take(shuffled[~is_aside]), split.take(shuffled[is_aside])
+    return shuffled[~is_aside], shuffled[is_aside]
 
 
 def _assemble(splits: Sequence[Split], classes: Sequence[str] | None, origin: object) -> Dataset:
@@ -140,7 +159,7 @@ def _assemble(splits: Sequence[Split], classes: Sequence[str] | None, origin: ob
         raise InputError(f"The labels of {origin} must be whole numbers from 0 to {n_classes - 1}.")
     numbered = np.split(joined.astype(np.int64), [len(labels[0])])
     parts = [Split(as_finite(x, f"The data in {origin}"), y) for (x, _), y in zip(splits, numbered, strict=False)]
-    train, test = parts if parts[1:] else _divide(parts[0], 0.2, seed=0)
+    train, test = parts if parts[1:] else map(parts[0].take, _divide(parts[0].y, 0.2, seed=0))
     return Dataset(train, test, classes or [str(i) for i in range(int(joined.max()) + 1)])
 
 

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spikerig.host import cade, evolution, training
 from spikerig.host.data import load_data
+from spikerig.host.learning import cade, evolution, training
+from spikerig.host.learning.recipe import Recipe
 from spikerig.host.logic.learning import PATTERNS
 from spikerig.host.logic.paper import example_graph
 from spikerig.host.plasticity.paper import clusters
@@ -49,12 +50,10 @@ def run_demo(out: Path, seed: int, overwrite: bool) -> Outcome:
         raise TargetError(reason)
     missing = [reason for oracle in oracles if (reason := oracle.missing())]
 
-    recipe = training.Recipe(_EPOCHS, seed=seed)
+    recipe, plan = Recipe(_EPOCHS, seed=seed), evolution.Plan(seed=seed)
     trained = training.train("digits", out / "trained", SewConfig("sew-tiny"), recipe, overwrite)
     progress.say("Evolving the last checkpoints.")
-    evolved = evolution.evolve(
-        trained, out / "evolved", cade.Schedule(_GENERATIONS), seed=seed, overwrite=overwrite
-    ).run
+    evolved = evolution.evolve(trained, out / "evolved", cade.Settings(_GENERATIONS), plan, overwrite=overwrite).run
     net = evolved.network()
     net.save(out / "model.snn")
     evolved.float_network().save(out / "float.snn")

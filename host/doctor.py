@@ -10,6 +10,7 @@ from spikerig.sim import progress
 from spikerig.sim.backend import find_backend, installed_backends, run
 from spikerig.sim.suite import cases
 from spikerig.targets.lava import Lava, environment
+from spikerig.targets.loihi import Loihi
 from spikerig.targets.serial import Serial
 
 
@@ -30,16 +31,18 @@ def _try(name: str, make_lava: bool) -> Finding:
         backend = find_backend(name)
         if isinstance(backend, Serial):
             return Finding(True, f"As serial:PORT, with `spikerig serve` at the far end. {_ports()}")
-        if isinstance(backend, Lava) and backend.is_managed and not (make_lava or environment.is_ready()):
+        if type(backend) is Lava and backend.is_managed and not (make_lava or environment.is_ready()):
             return Finding(False, "Its environment is made on first use, or now by: spikerig doctor --setup lava")
         if reason := backend.missing():
             return Finding(False, reason)
+        if isinstance(backend, Loihi):  # hardware runs only when it is asked for by name
+            return Finding(True, "Intel's extension is there. Try a board with: spikerig conform --suite loihi")
         case = next((case for case in cases() if not backend.obstacles(case.net)), None)
         if case and not np.array_equal(run(case.net, case.inputs, backend).output, case.output):
             return Finding(False, f"It runs, but gives wrong spikes: see spikerig conform --suite {name}")
     except Exception as error:  # noqa: BLE001 - one broken install or plug-in must not hide the others
         return Finding(False, str(error) or type(error).__name__)
-    return Finding(True, f"The simulator, in {backend.python()}" if isinstance(backend, Lava) else "")
+    return Finding(True, f"The simulator, in {backend.python()}" if type(backend) is Lava else "")
 
 
 def _ports() -> str:

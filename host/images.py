@@ -11,6 +11,7 @@ from PIL import Image, ImageOps
 
 from spikerig.models.arrays import Array, Shape
 from spikerig.models.errors import InputError
+from spikerig.models.files import roomy
 from spikerig.sim import progress
 from spikerig.sim.recording import read_npz
 
@@ -52,12 +53,19 @@ def usual_shape(paths: Sequence[Path], size: int | None) -> Shape | None:
 
 def read_samples(paths: Sequence[Path], shape: Shape | None) -> Array:
     """Stack images as uint8 (samples, C, H, W), or frames as (samples, steps, C, H, W)."""
-    samples = []
-    for path in progress.track(paths, "Reading the data"):
-        samples.append(_read_frames(path) if path.suffix == ".npz" or not shape else _read_image(path, shape))
-        if samples[-1].shape != samples[0].shape:
-            raise InputError(f"{path} has frames of shape {samples[-1].shape}, but {paths[0]} has {samples[0].shape}.")
-    return np.stack(samples)
+    samples = np.empty(0)
+    for i, path in enumerate(progress.track(paths, "Reading the data")):
+        sample = _read_frames(path) if path.suffix == ".npz" or not shape else _read_image(path, shape)
+        if i and sample.shape != samples.shape[1:]:
+            raise InputError(f"{path} has frames of shape {sample.shape}, but {paths[0]} has {samples.shape[1:]}.")
+        if not i or not np.can_cast(sample.dtype, samples.dtype):  # frames are bytes until one does not fit
+            earlier, samples = (
+                samples,
+                roomy((len(paths), *sample.shape), np.result_type(samples, sample) if i else sample.dtype),
+            )
+            samples[:i] = earlier[:i] if i else 0
+        samples[i] = sample
+    return samples
 
 
 def _header(path: Path) -> tuple[tuple[int, int], bool]:

@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,9 +29,12 @@ _CONTENTS = ("run.json", "model.snn", "float.snn", "weights.safetensors", "check
 
 @dataclass(frozen=True)
 class Record:
-    """What `run.json` holds. `seed` fixed the validation split, and `clip` is each layer's grid."""
+    """What `run.json` holds. `seed` fixed the validation split, and `clip` is each layer's grid.
 
-    config: SewConfig
+    A run that was evolved from an imported network has no `config`, and no torch model.
+    """
+
+    config: SewConfig | None
     data: str
     data_digest: str
     seed: int
@@ -65,7 +68,7 @@ class Run:
             fields = json.loads((folder / "run.json").read_bytes())
             check_version(fields, VERSION, folder)
             del fields["version"]
-            return cls(folder, Record(**fields | {"config": SewConfig(**fields["config"])}))
+            return cls(folder, Record(**fields | {"config": fields["config"] and SewConfig(**fields["config"])}))
         except InputError:
             raise
         except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -84,7 +87,7 @@ class Run:
             self.float_network(),
             chip or "loihi2",
             bits,
-            input_bits=INPUT_BITS,
+            input_bits=INPUT_BITS if self.record.config else None,
             clip=self.record.clip,
         )
 
@@ -95,13 +98,16 @@ class Run:
 
         from spikerig.models.sew import SewResNet
 
+        if self.record.config is None:
+            raise InputError(f"{self.folder} was evolved from an imported network, so it has no torch model.")
         net, path = self.float_network(), existing_file(weights or self.folder / "weights.safetensors")
         model = SewResNet(self.record.config, net.inputs["image"], net.classes, self.record.bits)
         model.clip = self.record.clip
         try:
             model.load_state_dict(load_file(path))
         except (SafetensorError, RuntimeError) as error:
-            raise InputError(f"{path} is damaged, or is not this run's ({str(error).splitlines()[0]})") from None
+            cause = str(error).splitlines()[-1].strip()[:200]
+            raise InputError(f"{path} is damaged, or has other shapes than this run's model: {cause}") from None
         return model.eval()
 
     def checkpoints(self) -> list[Path]:
@@ -130,21 +136,32 @@ def check_vacant(folder: Path, overwrite: bool, contents: Sequence[str] = _CONTE
         raise InputError(f"{nearest} is not a folder that can be written to.")
 
 
-def save_run(folder: Path, model: SewResNet, checkpoints: Sequence[Mapping[str, Tensor]], record: Record) -> Run:
-    """Write a run. An earlier one in `folder` stays whole until every new file is on disk."""
+def save_model(folder: Path, model: SewResNet, checkpoints: Sequence[Mapping[str, Tensor]], record: Record) -> Run:
+    """Write a torch model's run."""
     from safetensors.torch import save
 
+    states = {f"checkpoints/{i:03}.safetensors": state for i, state in enumerate(checkpoints)}
+    states["weights.safetensors"] = model.state_dict()
+    files = ((name, save({key: x.cpu().contiguous() for key, x in state.items()})) for name, state in states.items())
+    return save_run(folder, model.float_network(), model.integer_network(), record, files)
+
+
+def save_run(
+    folder: Path, floats: Network, net: Network, record: Record, more: Iterable[tuple[str, bytes]] = ()
+) -> Run:
+    """Write a run. An earlier one in `folder` stays whole until every new file is on disk."""
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as name:
-        staging = Path(name)
-        states = {f"checkpoints/{i:03}.safetensors": state for i, state in enumerate(checkpoints)}
-        for file, state in {**states, "weights.safetensors": model.state_dict()}.items():
-            write_bytes(staging / file, save({key: tensor.contiguous() for key, tensor in state.items()}))
-        model.float_network().save(staging / "float.snn")
-        model.integer_network().save(staging / "model.snn")
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as temporary:
+        staging = Path(temporary)
+        for name, data in more:
+            write_bytes(staging / name, data)
+        floats.save(staging / "float.snn")
+        net.save(staging / "model.snn")
         write_bytes(staging / "run.json", json.dumps({"version": VERSION, **asdict(record)}, indent=1).encode())
-        (folder / "run.json").unlink(missing_ok=True)
+        for name in ("run.json", "weights.safetensors"):
+            (folder / name).unlink(missing_ok=True)
         shutil.rmtree(folder / "checkpoints", ignore_errors=True)
         for name in reversed(_CONTENTS):
-            (staging / name).replace(folder / name)
+            if (staging / name).exists():
+                (staging / name).replace(folder / name)
     return Run(folder, record)

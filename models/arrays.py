@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from spikerig.models.errors import InputError
 
@@ -54,7 +54,7 @@ def as_finite(values: ArrayLike, what: str) -> Array:
     array = np.asarray(values)
     if array.dtype.kind not in "biuf":
         raise InputError(f"{what} must hold real numbers, not {array.dtype}.")
-    if array.dtype.kind == "f" and not np.isfinite(array).all():
+    if array.dtype.kind == "f" and not np.isfinite([array.min(initial=0), array.max(initial=0)]).all():
         raise InputError(f"{what} holds NaN or infinite values.")
     return array
 
@@ -85,3 +85,10 @@ def as_weights(values: ArrayLike, what: str) -> Array:
 def per_neuron(values: Array, shape: Shape) -> Array:
     """Spell a parameter out for each neuron, in C order."""
     return np.broadcast_to(values, shape).ravel()
+
+
+def aligned(shape: Shape, dtype: DTypeLike) -> Array:
+    """Allocate an array at the start of a cache line. NumPy also asks for huge pages, which torch does not."""
+    n_bytes = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(n_bytes + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:n_bytes].view(dtype).reshape(shape)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from spikerig.models.arrays import Array
-from spikerig.models.errors import InputError
+from spikerig.models.errors import check_choice
 from spikerig.models.populations import LIF
 from spikerig.models.ranges import DECAY_UNIT, Range
 
@@ -46,8 +46,7 @@ NEURON_UPDATE_ENERGY = (52e-12, 81e-12)  # inactive, active
 
 def find_chip(name: str) -> Chip:
     """Look a chip up by name."""
-    if name not in CHIPS:
-        raise InputError(f"There is no chip '{name}'. There are: {', '.join(CHIPS)}.")
+    check_choice("chip", name, CHIPS)
     return CHIPS[name]
 
 

@@ -1,5 +1,7 @@
 """The errors that a user can meet. Each names its cause and, where there is one, the fix."""
 
+from collections.abc import Iterable
+
 
 class SpikerigError(Exception):
     """The root of every expected error."""
@@ -19,3 +21,9 @@ class TargetError(SpikerigError, RuntimeError):
     """A backend is not available here, or was lost during a run."""
 
     exit_code = 3
+
+
+def check_choice(what: str, name: object, choices: Iterable[str]) -> None:
+    """Refuse a name that is not among the choices, and list those."""
+    if name not in choices:
+        raise InputError(f"There is no {what} '{name}'. There are: {', '.join(choices)}.")

@@ -1,15 +1,24 @@
-"""Writes that are whole or absent, and reads that check a format's version."""
+"""Writes that are whole or absent, arrays too large for memory, and reads that check a format's version."""
 
 from __future__ import annotations
 
+import math
 import os
 import secrets
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 from spikerig.models.errors import InputError
+
+IN_MEMORY = 2**28  # bytes of one array of data
 
 
 @contextmanager
@@ -34,6 +43,41 @@ def write_bytes(path: str | os.PathLike[str], data: bytes) -> None:
     """Write `data` to `path`, atomically."""
     with atomic_write(path) as file:
         file.write(data)
+
+
+@dataclass(frozen=True)
+class Spool:
+    """An array that is written to a file piece by piece, in C order."""
+
+    file: IO[bytes]
+    shape: tuple[int, ...]
+    dtype: DTypeLike
+
+    def append(self, piece: NDArray[Any]) -> None:
+        """Write the next values."""
+        self.file.write(np.ascontiguousarray(piece, self.dtype).data)
+
+    def save(self, target: IO[bytes]) -> None:
+        """Copy the whole array out, as an `.npy` file."""
+        header = {"descr": np.dtype(self.dtype).str, "fortran_order": False, "shape": self.shape}
+        np.lib.format.write_array_header_1_0(target, header)
+        self.file.seek(0)
+        shutil.copyfileobj(self.file, target, 2**20)
+
+
+def roomy(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """Allocate an array: in memory or, if it is large, in a temporary file that the system pages in as needed."""
+    if (n_bytes := math.prod(shape) * np.dtype(dtype).itemsize) <= IN_MEMORY:
+        return np.empty(shape, dtype)
+    check_space(Path(tempfile.gettempdir()), n_bytes)
+    with tempfile.TemporaryFile() as file:
+        return np.asarray(np.memmap(file, dtype, "w+", shape=shape))
+
+
+def check_space(folder: Path, n_bytes: int) -> None:
+    """Refuse work that would fill a disk."""
+    if n_bytes > (free := shutil.disk_usage(folder).free):
+        raise InputError(f"This takes {n_bytes / 1e9:,.1f} GB in {folder}, and {free / 1e9:,.1f} GB are free there.")
 
 
 def existing_file(path: str | os.PathLike[str]) -> Path:

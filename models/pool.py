@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from spikerig.models.arrays import as_count
-from spikerig.models.errors import InputError
+from spikerig.models.errors import InputError, check_choice
 from spikerig.models.network import Network
 from spikerig.models.plasticity import STDP
 from spikerig.models.populations import LIF, Input, Population
@@ -63,8 +63,7 @@ PRESETS = {
 
 def configure(preset: str = "default", **changes: Any) -> PoolConfig:
     """Return a preset, with each change that is not None."""
-    if preset not in PRESETS:
-        raise InputError(f"There is no preset '{preset}'. There are: {', '.join(PRESETS)}.")
+    check_choice("preset", preset, PRESETS)
     return replace(PRESETS[preset], **{key: value for key, value in changes.items() if value is not None})
 
 

@@ -7,22 +7,24 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
-from spikingjelly.activation_based import neuron, surrogate
 from torch import Tensor, nn
 
 from spikerig.models import chips
 from spikerig.models.arrays import Array
+from spikerig.models.kernels import winograd
+from spikerig.models.kernels.neuron import Neuron, fire
+from spikerig.models.kernels.portable import fire_anywhere
 from spikerig.models.network import Network
 from spikerig.models.populations import LIF, Graded, Input, Population
 from spikerig.models.projections import Conv, Dense, OneToOne, Projection
 from spikerig.models.quantization import quantize
 from spikerig.models.ranges import STATE_MAX
+from spikerig.models.rounding import fitted_clip, least_squares_clip
 from spikerig.models.sew_config import ARCHITECTURES, DECAYS, INPUT_BITS, SewConfig
-from spikerig.models.surrogate import ALPHA, fire
 
 
 class Grid(NamedTuple):
@@ -51,49 +53,58 @@ class Layer(nn.Module):
         super().__init__()
         self.conv = nn.Conv2d(n_in, n_out, kernel, stride, kernel // 2, bias=False)
         self.bn = nn.BatchNorm2d(n_out)
-        self.decay, self.steps = DECAYS[config.neuron], config.steps
-        options = {"surrogate_function": surrogate.ATan(ALPHA), "detach_reset": True, "step_mode": "m"}
-        if self.decay == 1:
-            self.neuron = neuron.IFNode(**options)
-        else:
-            self.neuron = neuron.LIFNode(tau=1 / (1 - self.decay), decay_input=False, **options)
+        self.neuron = Neuron(config.steps, DECAYS[config.neuron], config.surrogate == "sigmoid")
         self.grid: Grid | None = None
         self.name = ""
 
-    def forward(self, x: Tensor, chip: Network | None) -> Tensor:
-        """Return the spikes for `x`: in the integer arithmetic of `chip` if given, or else to train on."""
+    def forward(self, x: Tensor, chip: Network | None, shortcut: Tensor | None = None) -> Tensor:
+        """Return the spikes for `x`: in the integer arithmetic of `chip` if given, or else to train on.
+
+        In training, it adds any `shortcut` to them, which saves a pass over both.
+        """
         if chip is not None:
             return self._on_chip(x, chip)
-        if self.grid is None:
-            drive = self._convolve(x, self.conv.weight, None, self.bn)
+        weight, norm = self.conv.weight, cast(nn.BatchNorm2d | Tensor, self.bn)
+        if self.grid:
+            weight, norm = fold_batch_norm(weight, self.bn)
+            weight = self.grid.snap(weight)
+        drive = self._convolve(x, weight)
+        if drive.is_cpu and drive.dtype == torch.float32:
+            return fire(drive, norm, self.neuron, shortcut)
+        if isinstance(norm, Tensor):
+            drive = drive + norm
         else:
-            weight, bias = fold_batch_norm(self.conv.weight, self.bn)
-            drive = self._convolve(x, self.grid.snap(weight), bias)
-        if drive.device.type == "cpu" and drive.dtype == torch.float32:
-            return fire(drive.contiguous(), self.steps, self.decay)
-        spikes: Tensor = self.neuron(drive.expand(self.steps, *drive.shape[1:]).contiguous())
-        self.neuron.reset()
-        return spikes
+            drive = norm(drive.flatten(0, 1).permute(0, 3, 1, 2)).permute(0, 2, 3, 1).view(drive.shape)
+        return fire_anywhere(drive, self.neuron, shortcut)
 
-    def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, bn: nn.Module | None = None) -> Tensor:
-        images, stride = x.flatten(0, 1), self.conv.stride
-        if self.conv.kernel_size == (1, 1):
+    def _convolve(self, x: Tensor, weight: Tensor) -> Tensor:
+        images, stride = x.flatten(0, 1), self.conv.stride[0]
+        if winograd.suits(images, weight, stride):
+            drive = winograd.convolve(images, weight, stride)
+        elif self.conv.kernel_size == (1, 1):
             # As a strided convolution of few channels, oneDNN's backward pass corrupts the heap on AVX2.
-            pixels = images[:, :: stride[0], :: stride[1]]
-            drive = nn.functional.linear(pixels, weight.flatten(1), bias).permute(0, 3, 1, 2)
+            drive = nn.functional.linear(images[:, ::stride, ::stride], weight.flatten(1))
         else:
-            drive = nn.functional.conv2d(images.permute(0, 3, 1, 2), weight, bias, stride, self.conv.padding)
-        drive = (bn(drive) if bn else drive).permute(0, 2, 3, 1)
-        return drive.view(len(x), -1, *drive.shape[1:])
+            drive = nn.functional.conv2d(images.permute(0, 3, 1, 2), weight, None, stride, 1).permute(0, 2, 3, 1)
+        return drive.unflatten(0, (len(x), -1))
+
+    @torch.no_grad()
+    def adopt(self, net: Network) -> None:
+        """Do the reverse of `lower`, with the batch statistics kept."""
+        factor, _ = fold_batch_norm(self.conv.weight.new_ones(len(self.conv.weight), 1, 1, 1).double(), self.bn)
+        weight = factor.new_tensor(net.incoming[self.name][0].weight)
+        self.conv.weight.copy_(torch.where(factor == 0, self.conv.weight, weight / factor))
+        bias = factor.new_tensor(net.lifs[self.name].voltage_bias.ravel())
+        self.bn.bias.copy_(bias + self.bn.get_buffer("running_mean") * factor.flatten())
 
     def _on_chip(self, x: Tensor, chip: Network) -> Tensor:
         lif, (conv,) = chip.lifs[self.name], chip.incoming[self.name]
         weight = x.new_tensor(conv.weight * 2.0**conv.exponent)
         # Rounding removes the error of any convolution algorithm that is not a plain sum.
-        drive = self._convolve(x, weight, None).round() + x.new_tensor(lif.voltage_bias.ravel())
+        drive = self._convolve(x, weight).round() + x.new_tensor(lif.voltage_bias.ravel())
         v, spikes = torch.zeros_like(drive[0]), []
-        for t in range(self.steps):
-            v = (torch.trunc(v * self.decay) + drive[t % len(drive)]).clamp(-STATE_MAX, STATE_MAX)
+        for t in range(self.neuron.steps):
+            v = (torch.trunc(v * self.neuron.decay) + drive[t % len(drive)]).clamp(-STATE_MAX, STATE_MAX)
             spikes.append(v > lif.threshold.item())
             v = v.masked_fill(spikes[-1], 0)
         return torch.stack(spikes).to(x.dtype)
@@ -103,7 +114,7 @@ class Layer(nn.Module):
         weight, bias = map(_to_numpy, fold_batch_norm(self.conv.weight.double(), self.bn))
         conv = Conv(source, self.name, weight, stride=self.conv.stride, padding=self.conv.padding)  # type: ignore[arg-type]
         shape = conv.output_shape(graph.populations[source].shape)
-        lif = LIF(shape, voltage_decay=self.decay, voltage_bias=bias[:, None, None], inclusive=True)
+        lif = LIF(shape, voltage_decay=self.neuron.decay, voltage_bias=bias[:, None, None], inclusive=True)
         return graph.add(self.name, lif, conv)
 
 
@@ -131,8 +142,11 @@ class Block(nn.Module):
     def forward(self, x: Tensor, chip: Network | None) -> Tensor:
         """Join the branch's spikes with the shortcut."""
         shortcut: Tensor = self.shortcut(x, chip) if self.shortcut else x
-        for layer in self.branch:
+        for layer in self.branch[:-1]:
             x = layer(x, chip)
+        if self.join == "add" and chip is None:
+            return cast(Tensor, self.branch[-1](x, chip, shortcut))
+        x = self.branch[-1](x, chip)
         if self.join == "add":
             return x + shortcut
         return (x if self.join == "and" else 1 - x) * shortcut
@@ -175,17 +189,21 @@ class SewResNet(nn.Module):
             part.name = name
         self.to(memory_format=torch.channels_last)
 
-    def forward(self, images: Tensor) -> Tensor:
-        """Return the logits, averaged over the steps."""
+    def forward(self, images: Tensor, by_step: bool = False) -> Tensor:
+        """Return the logits: averaged over the steps, or as (steps, batch, classes)."""
+        logits = self._logits(images)
+        return logits if by_step else logits.mean(0)
+
+    def _logits(self, images: Tensor) -> Tensor:
         if not self.training:
             chip = self.integer_network()
             x = _encode(images, chip.inputs["image"], rounds=True)
-            return self._on_chip(x, chip)["head"].mean(0).float() / chip.neurons["head"].gain
+            return self._on_chip(x, chip)["head"].float() / chip.neurons["head"].gain
         weight = self.head_grid.snap(self.head.weight) if self.head_grid else self.head.weight
         x = _encode(images, self.grid_port or self.port, rounds=self.grid_port is not None)
         if self.grid_port:
             x = x * float(self.port.scale.max() / self.grid_port.scale.max())
-        return nn.functional.linear(self._features(x.float(), None).mean((0, 2, 3)), weight, self.head.bias)
+        return nn.functional.linear(self._features(x.float(), None).mean((2, 3)), weight, self.head.bias)
 
     @torch.no_grad()
     def activity(self, images: Array, encoded: bool = False) -> dict[str, Array]:
@@ -223,19 +241,41 @@ class SewResNet(nn.Module):
         """Return the network that is deployed."""
         return quantize(self.float_network(), bits=self.bits, input_bits=INPUT_BITS, clip=self.clip)
 
+    @torch.no_grad()
+    def adopt(self, net: Network, clip: dict[str, float] | None) -> None:
+        """Take the weights and biases of `net`, which was made from `float_network()`."""
+        for _, part in self._parts():
+            if isinstance(part, Layer):
+                part.adopt(net)
+        self.head.weight.copy_(torch.tensor(net.incoming["head"][0].weight * float(_n_pooled(net))))
+        self.head.bias.copy_(torch.tensor(net["head"].parameters["bias"]))
+        self.clip = clip
+
     def move_to_grid(self) -> None:
         """From now on, train with frozen batch statistics, and with weights and inputs rounded as on the chip."""
-        chip, top = self.integer_network(), 2 ** (self.bits - 1) - 1
+        floats, top = self.float_network(), 2 ** (self.bits - 1) - 1
+        names = [name for name, part in self._parts() if isinstance(part, Layer)]
+        if self.bits <= 5:  # with so few levels, the rare large weights must give way
+            weights = {name: floats.incoming[name][0].weight for name in [*names, "head"]}
+            self.clip = {
+                name: fitted_clip(least_squares_clip(w, top), floats.neurons[name], top)
+                for name, w in weights.items()
+                if w.any()
+            }
+        chip = self.integer_network()
+        input_gain = float(chip.inputs["image"].scale.max() / self.port.scale.max())
+        units = {name: 2**chips.WEIGHT_EXPONENT * (input_gain if name == "stem" else 1) for name in names} | {"head": 1}
+        self.keep_to_grid({name: top * unit / chip.neurons[name].gain for name, unit in units.items()})
+
+    def keep_to_grid(self, clip: dict[str, float]) -> None:
+        """Train on the grid that `move_to_grid` chose, given its `clip`."""
+        self.clip, top = clip, 2 ** (self.bits - 1) - 1
+        chip = self.integer_network()
         self.grid_port = chip.inputs["image"]
-        input_gain = float(self.grid_port.scale.max() / self.port.scale.max())
-        grids = {"head": Grid(1 / chip.neurons["head"].gain, top)}
         for name, part in self._parts():
             if isinstance(part, Layer):
-                unit = 2**chips.WEIGHT_EXPONENT * (input_gain if part is self.stem else 1)
-                grids[name] = part.grid = Grid(unit / chip.lifs[name].gain, top)
-        n_pooled = chip.incoming["pool"][0].weight[0].size  # the chip sums where torch averages
-        self.head_grid = Grid(grids["head"].step * n_pooled, top)
-        self.clip = {name: grid.step * top for name, grid in grids.items()}
+                part.grid = Grid(clip[name] / top, top)
+        self.head_grid = Grid(clip["head"] / top * _n_pooled(chip), top)
 
     def _features(self, x: Tensor, chip: Network | None) -> Tensor:
         for part in (self.stem, *self.blocks):
@@ -260,6 +300,11 @@ class _Graph(NamedTuple):
         self.populations[name] = population
         self.projections.extend(incoming)
         return name
+
+
+def _n_pooled(net: Network) -> int:
+    """The chip sums this many pixels where torch averages them."""
+    return int(net.incoming["pool"][0].weight[0].size)
 
 
 def _encode(images: Tensor, port: Input, rounds: bool) -> Tensor:

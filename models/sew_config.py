@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from spikerig.models.arrays import as_count
-from spikerig.models.errors import InputError
+from spikerig.models.errors import check_choice
 
 INPUT_BITS = 6  # with more, the stem's bias and current would leave its weights too few
 JOINS = ("add", "and", "iand")
+SURROGATES = ("atan", "sigmoid")
 DECAYS = {"if": 1.0, "lif": 0.5}  # the share of the voltage that each kind of neuron keeps
 
 
@@ -40,12 +41,12 @@ class SewConfig:
     steps: int = 4
     width: int | None = None
     stem_stride: int = 1
+    surrogate: str = "atan"
 
     def __post_init__(self) -> None:
         vars(self).update(join=self.join.lower(), neuron=self.neuron.lower())
-        for name, choices in (("model", ARCHITECTURES), ("join", JOINS), ("neuron", DECAYS)):
-            if getattr(self, name) not in choices:
-                raise InputError(f"There is no {name} '{getattr(self, name)}'. There are: {', '.join(choices)}.")
+        for name, choices in (("model", ARCHITECTURES), ("join", JOINS), ("neuron", DECAYS), ("surrogate", SURROGATES)):
+            check_choice(name, getattr(self, name), choices)
         as_count(self.steps, "steps", 1, 1024)
         as_count(self.stem_stride, "The stem's stride", 1, 4)
         if self.width is not None:

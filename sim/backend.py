@@ -16,6 +16,7 @@ from spikerig.models.arrays import Array
 from spikerig.models.errors import InputError, TargetError, UnsupportedError
 from spikerig.models.network import Network
 from spikerig.models.passes import retime
+from spikerig.models.populations import Input
 from spikerig.sim import progress
 from spikerig.sim.recording import Recording
 from spikerig.sim.signals import Inputs, Signals, by_port, encode, extent, signal_dtype
@@ -161,16 +162,28 @@ def run(
     The output is always recorded. `record` names further populations, or is "all".
     """
     backend, signals = find_backend(target), encode(net, inputs)
-    names = list(net.neurons) if record == "all" else [record] if isinstance(record, str) else list(record)
-    names = list(dict.fromkeys([*(net.output if name == "output" else name for name in names), net.output]))
-    for name in names:
-        if net[name] is net.inputs.get(name):
-            raise InputError(f"'{name}' is an input: only neurons are recorded.")
+    names = recorded_names(net, record)
     check_memory(net, signals, names, voltages)
     backend.check(net)
     trace = backend.run(net, signals, names, voltages)
     backend.refuse(unlearned(net, trace))
     return Recording(trace.activity, net.output, trace.voltages, backend.name, (net, signals), dict(trace.weights))
+
+
+def recorded_names(net: Network, record: str | Iterable[str]) -> list[str]:
+    """List the populations that `record` asks for, and the output."""
+    names = list(net.neurons) if record == "all" else [record] if isinstance(record, str) else list(record)
+    names = list(dict.fromkeys([*(net.output if name == "output" else name for name in names), net.output]))
+    for name in names:
+        if isinstance(net[name], Input):
+            raise InputError(f"'{name}' is an input: only neurons are recorded.")
+    return names
+
+
+def bytes_of(net: Network, record: Iterable[str], voltages: bool, n_steps: int) -> int:
+    """Return the size of one sample's recording."""
+    a_step = sum(net[name].size * (np.dtype(signal_dtype(net, name)).itemsize + 8 * voltages) for name in record)
+    return a_step * n_steps + sum(8 * len(p.weight) for p in net.plastic.values())
 
 
 def unlearned(net: Network, trace: Trace) -> list[str]:
@@ -188,12 +201,11 @@ def connect(net: Network, target: str | Backend = "engine") -> Link:
 def check_memory(net: Network, signals: Signals, record: Iterable[str], voltages: bool) -> None:
     """Refuse a recording that cannot fit in this machine's memory."""
     n_samples, n_steps = extent(signals)
-    a_step = sum(net[name].size * (np.dtype(signal_dtype(net, name)).itemsize + 8 * voltages) for name in record)
-    needed = n_samples * (a_step * n_steps + sum(8 * len(p.weight) for p in net.plastic.values()))
+    needed = n_samples * bytes_of(net, record, voltages, n_steps)
     if needed > 2**28 and needed > (free := psutil.virtual_memory().available):
         raise InputError(
             f"Recording this takes {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free: "
-            "use fewer samples, or record fewer populations."
+            "use fewer samples, record fewer populations, or take it in pieces with deploy or spikerig.stream."
         )
 
 

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from tokenize import TokenError
 
 import numpy as np
 
+from spikerig.models import files
 from spikerig.models.arrays import Array
 from spikerig.models.errors import InputError
-from spikerig.models.files import atomic_write, check_version, existing_file
+from spikerig.models.files import Spool, atomic_write, check_version, existing_file
 from spikerig.models.network import Network
 from spikerig.sim import signals
 
 VERSION = 1
-_VOLTAGE, _WEIGHTS = ":voltage", ":weights"
+_VOLTAGE, WEIGHTS = ":voltage", ":weights"
+_READ = 2**22  # bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,22 +77,7 @@ class Recording(Mapping[str, Array]):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an `.npz` file that holds `output` and each recorded population."""
-        arrays = {"output": self.output, **self.activity} | {k + _VOLTAGE: v for k, v in self.voltages.items()}
-        arrays |= {name + _WEIGHTS: w for name, w in self.weights.items()}
-        header = {
-            "version": VERSION,
-            "backend": self.backend,
-            "output": self.output_name,
-            "hashes": self.hashes,
-        }
-        with (
-            atomic_write(path) as file,
-            zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as npz,
-        ):
-            npz.comment = json.dumps({"spikerig": header}).encode()  # out of the way of np.load
-            for name, array in arrays.items():
-                with npz.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, array, allow_pickle=False)
+        write(path, members(self.activity, self.voltages, self.weights), self.output_name, self.backend, self.hashes)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Recording:
@@ -98,7 +87,7 @@ class Recording(Mapping[str, Array]):
             comment = npz.comment
         voltages, weights = (
             {key.removesuffix(suffix): arrays.pop(key) for key in list(arrays) if key.endswith(suffix)}
-            for suffix in (_VOLTAGE, _WEIGHTS)
+            for suffix in (_VOLTAGE, WEIGHTS)
         )
         if not comment.startswith(b'{"spikerig"'):
             return cls(arrays, voltages=voltages, weights=weights)
@@ -113,6 +102,33 @@ class Recording(Mapping[str, Array]):
             raise InputError(f"{path} has a damaged header ({error!r}).") from None
 
 
+def members(
+    activity: Mapping[str, Array], voltages: Mapping[str, Array], weights: Mapping[str, Array]
+) -> dict[str, Array]:
+    """Name arrays as a recording's file does."""
+    parts = (activity, ""), (voltages, _VOLTAGE), (weights, WEIGHTS)
+    return {name + suffix: x for arrays, suffix in parts for name, x in arrays.items()}
+
+
+def write(
+    path: str | os.PathLike[str],
+    arrays: Mapping[str, Array | Spool],
+    output: str,
+    backend: str,
+    hashes: tuple[str, str] | None,
+) -> None:
+    """Write a recording's file, atomically."""
+    header = {"version": VERSION, "backend": backend, "output": output, "hashes": hashes}
+    with atomic_write(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as npz:
+        npz.comment = json.dumps({"spikerig": header}).encode()  # out of the way of np.load
+        for name, array in {"output": arrays[output], **arrays}.items():
+            with npz.open(f"{name}.npy", "w", force_zip64=True) as member:
+                if isinstance(array, Spool):
+                    array.save(member)
+                else:
+                    np.save(member, array, allow_pickle=False)
+
+
 def read_npz(path: str | os.PathLike[str]) -> dict[str, Array]:
     """Read every array of an `.npz` file, without unpickling anything."""
     arrays = read_arrays(path)
@@ -123,9 +139,31 @@ def read_npz(path: str | os.PathLike[str]) -> dict[str, Array]:
 
 def read_arrays(path: str | os.PathLike[str]) -> Array | dict[str, Array]:
     """Read an `.npy` file's array or an `.npz` file's arrays, without unpickling anything."""
-    with existing_file(path).open("rb") as file:
-        try:
-            loaded = np.load(file, allow_pickle=False)
-            return loaded if isinstance(loaded, np.ndarray) else {k: np.asarray(v) for k, v in loaded.items()}
-        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
-            raise InputError(f"{path} is truncated, holds pickled objects, or is not a NumPy file.") from None
+    path = existing_file(path)
+    try:
+        if not zipfile.is_zipfile(path):
+            mapped = np.load(path, mmap_mode="r", allow_pickle=False)  # which also checks the header against the size
+            return np.asarray(mapped) if mapped.nbytes > files.IN_MEMORY else np.array(mapped)
+        with zipfile.ZipFile(path) as npz:
+            return {member.filename.removesuffix(".npy"): _unpack(npz, member) for member in npz.infolist()}
+    except InputError:
+        raise
+    except (ValueError, EOFError, RuntimeError, TypeError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error):
+        raise InputError(f"{path} is truncated, holds pickled objects, or is not a NumPy file.") from None
+
+
+def _unpack(npz: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
+    """Read an array as `np.load` would, but into a temporary file if it is large."""
+    with npz.open(member) as file:
+        formats = np.lib.format
+        read_header = (
+            formats.read_array_header_1_0 if formats.read_magic(file) == (1, 0) else formats.read_array_header_2_0
+        )
+        shape, is_fortran, dtype = read_header(file)
+        if dtype.hasobject or math.prod(shape) * dtype.itemsize != member.file_size - file.tell():
+            raise ValueError
+        array = files.roomy(shape[::-1] if is_fortran else shape, dtype)
+        flat = array.reshape(-1).view(np.uint8)
+        for at in range(0, len(flat), _READ):
+            flat[at : at + _READ] = np.frombuffer(file.read(_READ), np.uint8).reshape(len(flat[at : at + _READ]))
+    return array.T if is_fortran else array

@@ -46,10 +46,15 @@ def by_port(net: Network, inputs: Inputs) -> dict[str, Array]:
 
 def encode(net: Network, inputs: Inputs) -> Signals:
     """Check the shape and the range of `inputs`, and return what the network's ports emit."""
-    signals = {name: _encode(net, name, _with_steps(net, name, x)) for name, x in by_port(net, inputs).items()}
-    if len({x.shape[:2] for x in signals.values()}) > 1:
+    return {name: encode_port(net, name, x) for name, x in shaped(net, inputs).items()}
+
+
+def shaped(net: Network, inputs: Inputs) -> dict[str, Array]:
+    """View each port's input as (samples, steps, *shape), without reading it."""
+    arrays = {name: _with_steps(net, name, x) for name, x in by_port(net, inputs).items()}
+    if len({x.shape[:2] for x in arrays.values()}) > 1:
         raise InputError("The inputs differ in their number of samples or steps.")
-    return signals
+    return arrays
 
 
 def random_inputs(net: Network, n_samples: int, seed: int) -> dict[str, Array]:
@@ -91,7 +96,8 @@ def _with_steps(net: Network, name: str, x: Array) -> Array:
     return x
 
 
-def _encode(net: Network, name: str, x: Array) -> Array:
+def encode_port(net: Network, name: str, x: Array) -> Array:
+    """Check the range of one port's input, and return what the port emits."""
     port = net.inputs[name]
     is_constant = x.strides[1] == 0 or all((sample[:n] == sample[0]).all() for n in (64, None) for sample in x)
     values = as_finite(x[:, :1] if is_constant else x, f"The input '{name}'")

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from spikerig.models.errors import TargetError as TargetError
     from spikerig.models.errors import UnsupportedError as UnsupportedError
     from spikerig.models.network import Network as Network
+    from spikerig.models.plasticity import STDP as STDP
     from spikerig.models.populations import LIF as LIF
     from spikerig.models.populations import Graded as Graded
     from spikerig.models.populations import Input as Input
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from spikerig.sim.backend import run as run
     from spikerig.sim.conformance import conform as conform
     from spikerig.sim.recording import Recording as Recording
+    from spikerig.sim.streaming import stream as stream
     from spikerig.sim.verdicts import Report as Report
 
 # Each name loads on first use, so that `spikerig --help` does not wait for NumPy, let alone torch.
@@ -40,12 +42,14 @@ _EXPORTS = {
     "host.report": ("write_html",),
     "models.errors": ("InputError", "SpikerigError", "TargetError", "UnsupportedError"),
     "models.network": ("Network",),
+    "models.plasticity": ("STDP",),
     "models.populations": ("LIF", "Graded", "Input"),
     "models.projections": ("Conv", "Dense", "OneToOne", "Sparse"),
     "models.quantization": ("quantize",),
     "sim.backend": ("Backend", "Trace", "connect", "run"),
     "sim.conformance": ("conform",),
     "sim.recording": ("Recording",),
+    "sim.streaming": ("stream",),
     "sim.verdicts": ("Report",),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}

@@ -7,7 +7,9 @@ import pytest
 from typer.testing import CliRunner
 
 from spikerig.host.cli import app
-from spikerig.sim.backend import find_backend
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers fill the cores, so idle threads must not spin
+    os.environ.update(GOMP_SPINCOUNT="0", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
 ROOT = Path(__file__).parent.parent
 
@@ -52,6 +54,8 @@ def needs():
     """Skip where NEST has no wheel. Every other backend must be there."""
 
     def check(name):
+        from spikerig.sim.backend import find_backend
+
         if name == "nest" and (reason := find_backend(name).missing()):
             pytest.skip(reason)
         return name

@@ -1,10 +1,32 @@
 """The command line."""
 
-import typer
+import json
+import os
+from typing import Any
 
-from spikerig.host.cli import checking, features, learning, logic, mea, recordings, reproduce, serving, shipping
+import typer
+from typer.core import TyperGroup
+
+from spikerig.host.cli import checking, demo, features, learning, logic, mea, recordings, reproduce, serving, shipping
+
+
+class _Commands(TyperGroup):
+    def resolve_command(self, context: Any, args: list[str]) -> Any:
+        context.meta["json"] = "--json" in args
+        return super().resolve_command(context, args)
+
+    def invoke(self, context: Any) -> Any:
+        """A mistake in the options comes before any command runs, and `--json` still promises one object."""
+        try:
+            return super().invoke(context)
+        except Exception as error:
+            if context.meta.get("json") and hasattr(error, "format_message"):
+                print(json.dumps({"error": error.format_message()}))
+            raise
+
 
 app = typer.Typer(
+    cls=_Commands,
     help="What you train is what runs, spike for spike, or we name the first neuron that differs.",
     no_args_is_help=True,
     add_completion=False,
@@ -12,9 +34,10 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for function in (
-    learning.demo,
+    demo.demo,
     learning.train,
     learning.evolve,
+    learning.robustness,
     shipping.export,
     shipping.inspect,
     shipping.deploy,
@@ -33,4 +56,6 @@ app.add_typer(reproduce.app, name="reproduce")
 
 def main() -> None:
     """Run the `spikerig` command."""
+    # OpenMP's threads spin for milliseconds by default, which makes training many times slower on a busy machine.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     app(prog_name="spikerig")

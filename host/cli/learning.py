@@ -1,50 +1,72 @@
-"""`train`, `evolve` and `demo`. Commands import what they need when they run, so that `--help` is quick."""
+"""`train`, `evolve` and `robustness`. Commands import what they need when they run, so that `--help` is quick."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
+from spikerig.host.cli import sources
+from spikerig.host.cli.options import Config, Preset, filled
 from spikerig.host.cli.output import Json, LavaPython, Overwrite, Seed, command
+from spikerig.host.sections import Section, Table
+
+if TYPE_CHECKING:
+    from spikerig.host.learning.evolution import Outcome
 
 _DATA = "digits, cifar10, cifar100, fashion-mnist, an .npz file, a folder of IDX files, or a folder of class folders."
+_PAPER_RATES = {"mutation": (1e-5, 1e-9), "crossover": (1e-5, 1e-9)}
+_EVOLUTIONS = {"default": {}, "paper": {"search": "weights", "fitness": "accuracy", "generations": 99, **_PAPER_RATES}}
 
 
 def train(
+    context: Context,
     data: Annotated[str, Option(help=_DATA)],
-    out: Annotated[Path, Option(help="The folder for the run.")],
+    out: Annotated[Path, Option(help="The folder for the run. An unfinished one there resumes.")],
     model: Annotated[str, Option(help="sew-tiny, sew-small, sew18, sew34 or sew50.")] = "sew-small",
     epochs: int = 10,
     join: Annotated[str, Option(help="add, and or iand.")] = "add",
     neuron: Annotated[str, Option(help="if or lif.")] = "if",
+    surrogate: Annotated[str, Option(help="atan or sigmoid.")] = "atan",
     steps: Annotated[int, Option(help="T, the steps for each image. Frames bring their own.")] = 4,
     width: Annotated[int | None, Option(help="The first stage's channels, instead of the model's own.")] = None,
     stem_stride: Annotated[int, Option(help="2 halves the resolution, and quarters the work.")] = 1,
     bits: Annotated[int, Option(help="Of each weight, from 2 to 8.")] = 8,
-    batch_size: Annotated[int | None, Option(help="Default: 64, or 32 for a small data set.")] = None,
-    rate: Annotated[float, Option(help="The peak learning rate.")] = 0.03,
-    shift: Annotated[
-        int | None, Option(help="Move images by up to this many pixels. Default: only in long runs.")
-    ] = None,
+    batch_size: Annotated[int | None, Option(help="Over all processes. Default: 64, or 32 for little data.")] = None,
+    optimizer: Annotated[str, Option(help="muon or sgd.")] = "muon",
+    rate: Annotated[float | None, Option(help="The learning rate. Default: 0.03, or 0.1 for sgd.")] = None,
+    label_smoothing: float = 0.1,
+    time_weights: Annotated[str | None, Option(metavar="W,W,...", help="Weigh each step's own loss.")] = None,
+    shift: Annotated[int | None, Option(help="Move images by up to this many pixels. Default: in long runs.")] = None,
     flip: Annotated[bool | None, Option(help="Mirror images. Default: only for the named photo sets.")] = None,
+    mixup: Annotated[float, Option(help="Mixup's alpha, such as 0.2.")] = 0.0,
+    autoaugment: Annotated[bool, Option(help="Apply AutoAugment's policy for CIFAR-10.")] = False,
     size: Annotated[int | None, Option(min=1, max=1024, help="The longer side at which image files are read.")] = None,
+    population: Annotated[str, Option(help="For evolve: last, epochs, time-ratios, parts or finetune.")] = "last",
+    members: Annotated[int, Option(help="The size of that population.")] = 6,
+    pretrain: Annotated[str | None, Option(help="Data to train on first, or a run whose model to go on from.")] = None,
+    finetune_epochs: Annotated[int | None, Option(help="Of each member, or after --pretrain.")] = None,
+    preset: Preset = "default",
+    config: Config = None,
     seed: Seed = 0,
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Train a SEW ResNet, and finish on the chip's integer grid."""
     with command(as_json) as output:
+        from spikerig.host.learning import cluster
+        from spikerig.host.learning.recipe import PRESETS, Recipe
         from spikerig.models.sew_config import SewConfig
 
-        config = SewConfig(model, join, neuron, steps, width, stem_stride)
+        weights = tuple(sources.numbers(time_weights, float, "--time-weights")) if time_weights else ()
+        shape, recipe = filled(SewConfig, context, PRESETS), filled(Recipe, context, PRESETS, time_weights=weights)
 
-        from spikerig.host import training
+        from spikerig.host.learning import training
 
-        recipe = training.Recipe(epochs, batch_size, rate, shift, flip, size, bits, seed)
-        record = training.train(data, out, config, recipe, overwrite).record
+        with cluster.joined():
+            record = training.train(data, out, shape, recipe, overwrite).record
         output.data = {
             "run": out,
             "validation_accuracy": record.validation_accuracy,
@@ -54,62 +76,116 @@ def train(
 
 
 def evolve(
-    run: Annotated[Path, Argument(help="A finished run.")],
-    out: Annotated[Path, Option(help="The folder for the new run.")],
+    context: Context,
+    source: Annotated[Path, Argument(help="A finished run, or a float .snn file with --data.")],
+    out: Annotated[Path, Option(help="The folder for the new run. An unfinished one there resumes.")],
     bits: Annotated[int | None, Option(help="Score and deploy at this width, instead of the run's own.")] = None,
+    search: Annotated[str | None, Option(help="weights, or layers. Default: layers for fewer bits.")] = None,
     generations: int = 20,
-    mutation: Annotated[tuple[float, float], Option(help="F at the start and at the end.")] = (0.8, 0.3),
-    crossover: Annotated[tuple[float, float], Option(help="CR at the start and at the end.")] = (0.7, 0.2),
-    data: Annotated[str | None, Option(help="Where the run's data is, if it has moved.")] = None,
-    seed: Seed = 0,
-    overwrite: Overwrite = False,
-    as_json: Json = False,
-) -> None:
-    """Evolve a run's last checkpoints with CADE, scored as the network that will be deployed."""
-    with command(as_json) as output:
-        from spikerig.host.cade import Schedule
-        from spikerig.host.runs import Run
-
-        parent, schedule = Run.open(run), Schedule(generations, mutation, crossover)
-
-        from spikerig.host import evolution
-
-        child, validation, test = evolution.evolve(
-            parent, out, schedule, bits=bits, source=data, seed=seed, overwrite=overwrite
-        )
-        output.data = {
-            "run": out,
-            "validation_accuracy_before": validation,
-            "validation_accuracy_after": child.record.validation_accuracy,
-            "test_accuracy_before": test,
-            "test_accuracy_after": child.record.test_accuracy,
-        }
-        output.say(
-            f"Validation accuracy, which was selected on: {validation:.2%} to {child.record.validation_accuracy:.2%}."
-        )
-        output.say(f"Test accuracy: {test:.2%} to {child.record.test_accuracy:.2%}. The run is in {out}.")
-
-
-def demo(
-    out: Annotated[Path, Option(help="The folder for the report, the networks and the runs.")] = Path("runs/demo"),
+    members: Annotated[int, Option(help="In a search over layers. One over weights has the run's own.")] = 8,
+    compensate: Annotated[bool, Option(help="Let each weight make up for the others' rounding.")] = True,
+    algorithm: Annotated[str, Option(help="cade, de, sade or shade.")] = "cade",
+    mutation: Annotated[tuple[float, float], Option(metavar="MAX MIN", help="F.")] = (0.8, 0.3),
+    crossover: Annotated[tuple[float, float], Option(metavar="MAX MIN", help="CR.")] = (0.7, 0.2),
+    strategy: Annotated[int, Option(help="The paper's rule for updating F and CR, from 1 to 4.")] = 2,
+    mutation_curve: Annotated[str, Option(help="cos, sin or fixed.")] = "cos",
+    crossover_curve: Annotated[str, Option(help="cos, sin or fixed.")] = "cos",
+    half_period: Annotated[int | None, Option(help="Of those curves, in generations. Default: all of them.")] = None,
+    tolerance: Annotated[float, Option(min=0, help="Stop once the members' fitnesses are this close.")] = 0.0,
+    fitness: Annotated[str, Option(help="loss or accuracy, on the validation split.")] = "loss",
+    samples: Annotated[int | None, Option(help="Search on only this many validation samples.")] = None,
+    max_operations: Annotated[float | None, Option(help="A budget of synaptic operations for an inference.")] = None,
+    target: Annotated[str, Option(help="Where the fitness is measured.")] = "engine",
+    data: Annotated[str | None, Option(help="The data of a .snn file, or a run's if it has moved.")] = None,
+    report: Annotated[Path | None, Option(help="Write an HTML report.")] = None,
+    preset: Preset = "default",
+    config: Config = None,
     seed: Seed = 0,
     overwrite: Overwrite = False,
     lava_python: LavaPython = None,
     as_json: Json = False,
 ) -> None:
-    """Do the whole job on the built-in digits: train, evolve, export, run on Lava, and conform."""
+    """Evolve a network with CADE, scored as the integer network that will be deployed."""
     with command(as_json, lava_python) as output:
-        from spikerig.host.cli.checking import show_report
-        from spikerig.host.demo import run_demo
+        from spikerig.host.learning import cade, cluster, evolution
+        from spikerig.host.runs import Run
 
-        outcome = run_demo(out, seed, overwrite)
-        extra = [replace(r, backend=f"{r.backend}: {name}") for name, x in outcome.circuits.items() for r in x.results]
-        show_report(output, replace(outcome.report, results=[*outcome.report.results, *extra]))
-        output.data["results"] = outcome.report.as_dict()["results"]
-        output.data["others"] = {name: report.as_dict() for name, report in outcome.circuits.items()}
-        output.data |= {
-            "test_accuracy": outcome.test_accuracy,
-            "missing": outcome.missing,
-            "report": outcome.page,
+        sources.check_outputs([report], [source, data, config])
+        settings, plan = (filled(kind, context, _EVOLUTIONS) for kind in (cade.Settings, evolution.Plan))
+        parent = sources.read_network(source, None, None) if source.is_file() else Run.open(source)
+        with cluster.joined():
+            outcome = evolution.evolve(parent, out, settings, plan, data, overwrite)
+        record, start, comparison = outcome.run.record, outcome.rivals[0], _comparison(outcome)
+        output.data = {
+            "run": out,
+            "validation_accuracy_before": start.validation_accuracy,
+            "validation_accuracy_after": record.validation_accuracy,
+            "test_accuracy_before": start.test_accuracy,
+            "test_accuracy_after": record.test_accuracy,
+            "gain": asdict(start.gain),
+            "within_noise": start.gain.is_noise,
+            "rivals": [rival._asdict() | {"gain": asdict(rival.gain)} for rival in outcome.rivals],
+            "synaptic_operations": outcome.fitness.operations if max_operations else None,
         }
-        output.say(f"On Lava, the network scores {outcome.test_accuracy:.2%} on the test split. See {outcome.page}.")
+        output.sections([comparison])
+        output.say(f"The run is in {out}.")
+        output.exit_code = int(outcome.fitness.excess > 0)
+        if report and not cluster.rank():
+            from spikerig.host import figures
+            from spikerig.host.report import write_sections
+
+            curves = Section("The search", image=figures.evolution(record.evolution))
+            write_sections(report, f"Evolving {source.name} at {record.bits} bits", [comparison, curves])
+
+
+def _comparison(outcome: Outcome) -> Section:
+    record, (start, *_), fitness = outcome.run.record, outcome.rivals, outcome.fitness
+    rows = [(r.name, f"{r.validation_accuracy:.2%}", f"{r.test_accuracy:.2%}", str(r.gain)) for r in outcome.rivals]
+    rows.append(("Evolved", f"{record.validation_accuracy:.2%}", f"{record.test_accuracy:.2%}", ""))
+    text = f"On the test split, which nothing was selected on, evolving makes a difference of {start.gain}."
+    if outcome.is_unchanged:
+        text = "Nothing was found that does better on the validation split, so the network is the one it began with."
+    if fitness.operations:
+        over = f", which is {fitness.excess:.0%} over the budget: raise it, or --generations" * (fitness.excess > 0)
+        text += f" An inference takes {fitness.operations:,.0f} synaptic operations{over}."
+    return Section("Accuracy", text, Table(["Network", ">Validation", ">Test", "The evolved one's gain over it"], rows))
+
+
+def robustness(
+    net: sources.Net,
+    data: Annotated[str, Option(help="A folder of CIFAR-C files, or data as for train, to corrupt its test split.")],
+    base: Annotated[Path | None, Option(help="The network whose errors mCE is relative to.")] = None,
+    limit: Annotated[int | None, Option(min=1, help="Images. Default: all of CIFAR-C, or 1,000 generated.")] = None,
+    target: sources.Target = "engine",
+    seed: Seed = 0,
+    lava_python: LavaPython = None,
+    as_json: Json = False,
+) -> None:
+    """Measure the error under 15 corruptions at 5 severities, and mCE against a base."""
+    with command(as_json, lava_python) as output:
+        import numpy as np
+
+        from spikerig.host.robustness import CORRUPTIONS, NOT_COMPARABLE, SEVERITIES, measure
+
+        result = measure(
+            [sources.read_network(path, None, None) for path in (net, base) if path], data, limit, target, seed
+        )
+        errors, ratios = result.errors[0], result.corruption_errors
+        output.data = {"errors": dict(zip(CORRUPTIONS, errors.tolist(), strict=True)), "mean_error": errors.mean()}
+        output.data |= {"samples": result.samples, "comparable": result.is_official, "mce": None}
+        header = ["Error at severity", *(f">{i + 1}" for i in range(SEVERITIES)), ">Mean"]
+        rows = [
+            [name, *(f"{x:.1%}" for x in (*own, own.mean()))] for name, own in zip(CORRUPTIONS, errors, strict=True)
+        ]
+        summary = f"On {result.samples:,} images, the mean error is {errors.mean():.2%}."
+        if base and np.isfinite(ratios).any():
+            output.data |= {"mce": np.nanmean(ratios), "base_mean_error": result.errors[1].mean()}
+            header, rows = (
+                [*header, ">Of the base's"],
+                [[*row, f"{x:.1%}"] for row, x in zip(rows, ratios, strict=True)],
+            )
+            summary += f" mCE is {np.nanmean(ratios):.2%}, over the {np.isfinite(ratios).sum()} on which the base errs."
+        output.table(header, rows)
+        output.say(summary)
+        if not result.is_official:
+            output.say(NOT_COMPARABLE, "yellow")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from typing import Annotated, Any
 
 import typer
 
+from spikerig.host.learning import cluster
 from spikerig.host.sections import Section
 from spikerig.models.errors import SpikerigError
 
@@ -75,10 +77,14 @@ def command(as_json: bool, lava_python: str | None = None) -> Iterator[Output]:
         output = _failure(str(error), error.exit_code)
     except OSError as error:
         output = _failure(f"{error.filename}: {error.strerror}." if error.filename else f"{error}.", 2)
-    except MemoryError:
-        output = _failure("There is not enough memory: use fewer samples or a smaller network.", 2)
+    except (MemoryError, RuntimeError) as error:
+        if not (isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error))):
+            raise  # torch reports a lack of memory as a plain RuntimeError
+        output = _failure("There is not enough memory: use fewer samples, a smaller batch or a smaller network.", 2)
     except KeyboardInterrupt:
         output = _failure("Interrupted.", 130)
+    if cluster.rank():  # under torchrun, the first process answers for all
+        raise typer.Exit(output.exit_code)
     if as_json:
         print(json.dumps(_finite(output.data), default=str))
     else:
@@ -119,7 +125,7 @@ def _progress_bars() -> Iterator[None]:
 
     from spikerig.sim.progress import display
 
-    console = Console(stderr=True)
+    console = Console(stderr=True, quiet=cluster.rank() > 0)
     with Progress(console=console, transient=True, disable=not console.is_terminal, refresh_per_second=4) as bars:
         token = display.set(bars)
         try:

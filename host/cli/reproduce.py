@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import typer
@@ -55,6 +56,37 @@ def plasticity(
         )
 
 
+@app.command()
+def cade(
+    data: Annotated[str, Option(help="As for train. The paper's is cifar100.")] = "digits",
+    pretrain: Annotated[str | None, Option(help="As for train. The paper's is cifar10.")] = None,
+    model: Annotated[str, Option(help="The paper's is sew34.")] = "sew-tiny",
+    width: int | None = None,
+    stem_stride: int = 1,
+    epochs: int = 5,
+    generations: Annotated[int, Option(help="The paper's code has 99.")] = 10,
+    seeds: Annotated[int, Option(min=1, max=100, help="Each trains models of its own.")] = 3,
+    samples: Annotated[int | None, Option(min=1, help="Of the validation split, and for corruptions.")] = None,
+    tables: Annotated[str, Option(help="Which to reproduce, between commas.")] = "II,III,IV,V,VI,VII",
+    out: Folder = None,
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Cosine annealing differential evolution of a SEW ResNet: Tables II to VII."""
+    with command(as_json) as output, TemporaryDirectory() as folder:
+        from spikerig.host.learning import paper
+        from spikerig.host.learning.recipe import Recipe
+        from spikerig.models.sew_config import SewConfig
+
+        config = SewConfig(model, neuron="lif", width=width, stem_stride=stem_stride)
+        scale = paper.Scale(
+            data, config, Recipe(epochs, members=5, pretrain=pretrain, seed=seed), generations, seeds, samples
+        )
+        rows = paper.reproduce(scale, tables.upper().replace(",", " ").split(), Path(folder))
+        output.data = {"rows": [row._asdict() for row in rows]}
+        _show(output, out, "Cosine annealing differential evolution", paper.sections(rows, scale), list)
+
+
 def _show(
     output: Output, out: Path | None, title: str, tables: Sequence[Section], draw: Callable[[], Sequence[Section]]
 ) -> None:
@@ -64,4 +96,4 @@ def _show(
 
         write_sections(out / "report.html", title, [*tables, *draw()])
         output.data["report"] = out / "report.html"
-    output.say(f"The report is in {out / 'report.html'}." if out else "--out DIR draws the figures.")
+    output.say(f"The report is in {out / 'report.html'}." if out else "--out DIR writes a report, with any figures.")

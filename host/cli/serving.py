@@ -29,7 +29,7 @@ def serve(
     """Be the far end of --target serial:URL, until Ctrl-C."""
     with command(as_json, lava_python) as output:
         from spikerig.sim import progress
-        from spikerig.targets.mea.rig import _signals_as_interrupts
+        from spikerig.targets.mea.rig import signals_as_interrupts
         from spikerig.targets.serial.agent import Agent
         from spikerig.targets.serial.line import Address, Line
 
@@ -38,7 +38,7 @@ def serve(
         if name != "mea" and (arm or log):
             raise InputError("--arm and --log are for a rig, as in --target mea:RIG.toml.")
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_signals_as_interrupts())
+            stack.enter_context(signals_as_interrupts())
             line = stack.enter_context(contextlib.closing(Line(address)))
             service = _rig(rig, arm, log, seed, stack) if name == "mea" else _backend(target)
             agent = Agent(service, line)

@@ -81,7 +81,7 @@ def export(
 
 def deploy(
     net: Net,
-    target: Annotated[str, Option(help="lava, engine, brian2, nest, onnx or a plug-in's name.")],
+    target: Annotated[str, Option(help="engine, cuda, lava, loihi, serial:PORT, an oracle or a plug-in.")],
     input_file: InputFile = None,
     data: Data = None,
     limit: Limit = None,
@@ -97,7 +97,8 @@ def deploy(
 ) -> None:
     """Run a network on a target."""
     with command(as_json, lava_python) as output:
-        from spikerig.sim.backend import find_backend, run
+        from spikerig.sim.backend import find_backend
+        from spikerig.sim.streaming import Job
 
         backend, network = find_backend(target), sources.read_network(net, dt, input_range)
         inputs, labels = sources.read_samples(network, input_file, data, limit)
@@ -105,9 +106,8 @@ def deploy(
             raise InputError("There is nothing to run on: give --input or --data.")
         sources.check_outputs([out], [net, input_file, data])
         names = record if record == "all" else [name.strip() for name in record.split(",")] if record else []
-        recording = run(network, inputs, backend, names, voltages)
-        n_samples, n_steps = recording.output.shape[:2]
-        predictions = recording.predictions.tolist()
+        job = Job(network, inputs, backend, names, voltages)
+        n_samples, n_steps, predictions = job.n_samples, job.n_steps, job.totals(out).argmax(axis=1).tolist()
         output.data = {
             "target": backend.name,
             "samples": n_samples,
@@ -116,16 +116,15 @@ def deploy(
         }
         output.say(f"Ran {n_samples:,} sample{'s' * (n_samples > 1)} of {n_steps:,} steps on {backend.name}.")
         if labels is not None:
-            output.data["accuracy"] = accuracy = float((recording.predictions == labels).mean())
+            output.data["accuracy"] = accuracy = float((labels == predictions).mean())
             output.say(f"Accuracy: {accuracy:.2%}")
         elif network.classes:
             output.say(
                 f"Classes: {', '.join(network.classes[i] for i in predictions[:20])}{', ...' * (n_samples > 20)}"
             )
         if out:
-            recording.save(out)
             output.data["out"] = out
-            output.say(f"Wrote {', '.join(recording)} to {out}.")
+            output.say(f"Wrote {', '.join(job.names)} to {out}.")
 
 
 def inspect(

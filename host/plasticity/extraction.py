@@ -13,7 +13,7 @@ from spikerig.host.plasticity import measures
 from spikerig.host.plasticity.pool import SpikingPool
 from spikerig.host.statistics import Difference, paired_difference
 from spikerig.models.arrays import Array
-from spikerig.models.errors import InputError, UnsupportedError
+from spikerig.models.errors import InputError, UnsupportedError, check_choice
 
 if TYPE_CHECKING:
     from spikerig.host.tables import Table
@@ -57,10 +57,8 @@ class Extraction:
 
 def transformer(method: str, preset: str = "default", seed: int = 0, **settings: Any) -> Any:
     """Return the scikit-learn transformer of a method, with each setting that is not None."""
-    if method not in METHODS:
-        raise InputError(f"There is no method '{method}'. There are: {', '.join(METHODS)}.")
-    if preset not in _RESERVOIRS:
-        raise InputError(f"There is no preset '{preset}'. There are: {', '.join(_RESERVOIRS)}.")
+    check_choice("method", method, METHODS)
+    check_choice("preset", preset, _RESERVOIRS)
     if method.startswith("esn"):
         from spikerig.host.plasticity.reservoir import EchoStateReservoir
 

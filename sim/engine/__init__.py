@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-import sys
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
@@ -17,14 +16,13 @@ from spikerig.models.arrays import Array
 from spikerig.models.network import Network
 from spikerig.sim import progress
 from spikerig.sim.backend import Backend, Link, Trace, empty_trace
-from spikerig.sim.engine import onednn
 from spikerig.sim.engine.program import Program, Simulation
-from spikerig.sim.engine.synapses import Gather, Synapses
 from spikerig.sim.signals import Signals, extent, signal_dtype
 
 _CHUNK = 2**20  # neuron-steps of the widest layer in one piece of work: enough to hide Python, and still cached
 _WORTH_A_THREAD = 2**15  # neuron-steps below which handing rows to another thread costs more than it saves
-_WORTH_IMPORTING_TORCH = 5e11  # synapse-steps, which take the event-driven kernel a few seconds
+_LEAST_SPAN = 32  # steps in one advance
+_MOST_SHARING = 8  # threads on one sample
 _programs: dict[tuple[int, bool], Program] = {}
 
 
@@ -35,19 +33,18 @@ class Engine(Backend):
 
     def run(self, net: Network, signals: Signals, record: Sequence[str], voltages: bool) -> Trace:
         n_samples, n_steps = extent(signals)
-        program = _compiled(net, _pays_to_use_onednn(net, n_samples * n_steps))
+        program = _compiled(net, stacks=not voltages and n_steps <= _LEAST_SPAN and net.integer)
         trace = empty_trace(net, n_samples, n_steps, record, voltages)
-        span = min(max(_CHUNK // program.widest, 16), n_steps)
+        span = min(_span(program), n_steps)
         n_chunks = -(-n_samples // max(_CHUNK // (program.widest * span), 1))
-        if n_samples * span * program.widest >= _WORTH_A_THREAD:
+        if is_heavy := n_samples * span * program.widest >= _WORTH_A_THREAD:
             n_chunks = min(n_chunks + -n_chunks % config.NUMBA_NUM_THREADS, n_samples)
+        is_alone = is_heavy and n_chunks == 1
 
         def run_chunk(i: int) -> None:
             samples = slice(i * n_samples // n_chunks, (i + 1) * n_samples // n_chunks)
-            simulation = Simulation(program, span < n_steps, _spread_rows if n_chunks == 1 else None)
-            for t in range(0, n_steps, span):
-                steps = slice(t, t + span)
-                simulation.advance({name: x[samples, steps] for name, x in signals.items()}, trace.of(samples, steps))
+            simulation = Simulation(program, span < n_steps, _recruit if is_alone else None)
+            _advance(simulation, {name: x[samples] for name, x in signals.items()}, trace.of(samples))
             for name, weights in simulation.final_weights().items():
                 trace.weights[name][samples] = weights
 
@@ -55,6 +52,15 @@ class Engine(Backend):
         for _ in progress.track(range(n_chunks), "Running on the engine"):
             next(chunks)
         return trace
+
+    def run_in_pieces(
+        self, net: Network, windows: Iterable[Signals], n_steps: int, record: Sequence[str], voltages: bool
+    ) -> Iterator[Trace]:
+        """Run samples of `n_steps` that come a window of steps at a time, and yield each window's trace."""
+        simulation = Simulation(_compiled(net), carries=True)
+        for signals in windows:
+            _advance(simulation, signals, trace := empty_trace(net, *extent(signals), record, voltages))
+            yield trace._replace(weights=simulation.final_weights() if simulation.now == n_steps else {})
 
     def connect(self, net: Network) -> Link:
         return _EngineLink(net)
@@ -68,7 +74,7 @@ class _EngineLink(Link):
     def _reset(self) -> None:
         silence = np.zeros((self.latency, *self.net[self.net.output].shape), signal_dtype(self.net, self.net.output))
         self._simulation, self._answers = (
-            Simulation(_compiled(self.net, use_onednn=False), carries=True),
+            Simulation(_compiled(self.net), carries=True),
             deque(silence),
         )
 
@@ -80,17 +86,21 @@ class _EngineLink(Link):
         return answer
 
 
-def _pays_to_use_onednn(net: Network, n_steps: int) -> bool:
-    """Both ways are exact, so the choice changes only the speed."""
-    if not (net.integer and onednn.is_available()):
-        return False
-    return "torch" in sys.modules or n_steps * net.total_synapses > _WORTH_IMPORTING_TORCH
+def _span(program: Program) -> int:
+    return max(_CHUNK * (8 if program.circuit else 1) // program.widest, _LEAST_SPAN)  # a circuit keeps no layers
 
 
-def _compiled(net: Network, use_onednn: bool) -> Program:
+def _advance(simulation: Simulation, signals: Signals, trace: Trace) -> None:
+    span = _span(simulation.program)
+    for t in range(0, extent(signals)[1], span):
+        steps = slice(t, t + span)
+        simulation.advance({name: x[:, steps] for name, x in signals.items()}, trace.of(slice(None), steps))
+
+
+def _compiled(net: Network, stacks: bool = False) -> Program:
     """Compile a network once for as long as it lives. Its identity is the key, since hashing it takes time."""
-    if (key := (id(net), use_onednn)) not in _programs:
-        _programs[key] = Program(net, use_onednn)
+    if (key := (id(net), stacks)) not in _programs:
+        _programs[key] = Program(net, stacks)
         weakref.finalize(net, _programs.pop, key, None)
     return _programs[key]
 
@@ -101,12 +111,6 @@ def _pool(pid: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(config.NUMBA_NUM_THREADS, "spikerig")
 
 
-def _spread_rows(synapses: Synapses, x: Array, drive: Array) -> None:
-    """Share one sample's steps among the threads."""
-    is_heavy = isinstance(synapses, Gather) and drive.size >= _WORTH_A_THREAD
-    n_parts = min(config.NUMBA_NUM_THREADS, len(x)) if is_heavy else 1
-    parts = [slice(i * len(x) // n_parts, (i + 1) * len(x) // n_parts) for i in range(n_parts)]
-    others = [_pool(os.getpid()).submit(synapses, x[rows], drive[rows]) for rows in parts[1:]]
-    synapses(x[parts[0]], drive[parts[0]])
-    for other in others:
-        other.result()
+def _recruit(work: Callable[[], None]) -> None:
+    for _ in range(min(config.NUMBA_NUM_THREADS, _MOST_SHARING) - 1):
+        _pool(os.getpid()).submit(work)

@@ -1,87 +1,161 @@
-"""Populations that run step by step together: a cycle, or the whole of a circuit."""
+"""Compile the populations that run step by step together: a cycle, or the whole of a circuit."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
+from scipy import sparse
 
 from spikerig.models.arrays import Array
+from spikerig.models.errors import UnsupportedError
 from spikerig.models.network import Network
 from spikerig.models.plasticity import STDP
 from spikerig.models.populations import LIF, Graded, emits_spikes
-from spikerig.models.projections import OneToOne, Sparse
-from spikerig.sim.backend import Trace
-from spikerig.sim.engine import layout, neurons
+from spikerig.models.projections import OneToOne, Projection, Sparse
+from spikerig.sim.engine import events, layout, neurons
 from spikerig.sim.engine.learning import Memory, Plasticity
-from spikerig.sim.signals import Signals, extent, signal_dtype
 
 _TINY = 16  # neurons and inputs, too few to fill a vector layer by layer
-_MAX_RING = 2**22
+_SMALL = 2**22  # neurons times delays, up to which a sparse network runs step by step even if it has no cycle
+_MAX_PLACES = 2**30
+
+
+class Filter(NamedTuple):
+    """A graded population's two projections: to itself a step later, and to a LIF at once."""
+
+    leak: Projection
+    feed: Projection
+
+
+class Running(NamedTuple):
+    """All that a batch has of a group's state."""
+
+    state: events.State
+    memory: Memory | None
 
 
 def is_circuit(net: Network) -> bool:
-    """Tell whether a network is all spikes, and so small or so sparse that it runs best as one cycle.
+    """Tell whether a network runs best as one group: a small recurrent one, or a tiny or sparse one of spikes.
 
-    A network that learns must, since its synapses follow their targets step by step.
+    So must one whose plastic synapses are not within a cycle, since they follow their targets step by step.
     """
-    if net.plastic:
+    if any(not any(p.source in names and p.target in names for names in net.components) for p in net.plastic.values()):
         return True
-    size = sum(population.size for population in net.populations.values())
-    if not net.projections or not all(map(emits_spikes, net.populations.values())):
+    filters, size = _filters(net, net.populations), sum(population.size for population in net.populations.values())
+    has_cycle = any(map(net.is_recurrent, net.components))
+    if has_cycle and size <= 4 * _TINY:
+        return True
+    if not net.projections or not all(emits_spikes(p) or name in filters for name, p in net.populations.items()):
         return False
+    is_small = size * (1 + max(p.delay for p in net.projections)) <= _SMALL
     is_sparse = all(isinstance(p, Sparse | OneToOne) for p in net.projections)
-    return size <= _TINY or (is_sparse and size * (1 + max(p.delay for p in net.projections)) <= _MAX_RING)
+    return size <= _TINY or (is_sparse and (is_small or has_cycle))
 
 
-class Circuit:
-    """A whole network as one cycle, in which the inputs are units that repeat their drive."""
+class Group:
+    """Populations numbered as one, in the order in which a step updates them. An input repeats its drive."""
 
-    def __init__(self, net: Network) -> None:
-        self.inputs, self.shapes = list(net.inputs), {name: net[name].shape for name in [*net.inputs, *net.neurons]}
-        self.cycle = compile_cycle(net, list(self.shapes))
-        self.parts = dict(zip(self.shapes, map(slice, self.cycle.bounds, self.cycle.bounds[1:]), strict=True))
-        self.dtype = np.result_type(*(signal_dtype(net, name) for name in self.shapes))
+    def __init__(self, net: Network, names: Sequence[str]) -> None:
+        filters = _filters(net, names)
+        feeding = {name: [key for key, f in filters.items() if f.feed.target == name] for name in names}
+        self.names = [key for name in names if name not in filters for key in (*feeding[name], name)]
+        bounds = np.cumsum([0, *(net[name].size for name in self.names)]).tolist()
+        self.parts, self.size = dict(zip(self.names, map(slice, bounds, bounds[1:]), strict=False)), bounds[-1]
+        fused = {p for pair in filters.values() for p in pair}
+        inside = [p for name in self.names for p in net.incoming[name] if p.source in names and p not in fused]
+        plastic = [p for p in inside if isinstance(p, STDP)]
         first = {name: part.start for name, part in self.parts.items()}
-        self.plasticity = Plasticity(net, first) if net.plastic else None
+        self.plasticity = Plasticity(net, plastic, first) if plastic else None
+        populations = [net.neurons.get(name) or Graded(net[name].shape) for name in self.names]
+        tables = [neurons.table(p, net.integer, events.BLOCK, exact=True) for p in populations]
+        rows, column = np.zeros(len(tables), events.POPULATION), 0
+        for row, name, population, table in zip(rows, self.names, populations, tables, strict=True):
+            rule, part = neurons.rule(population, net.integer), self.parts[name]
+            own = {"first": part.start, "last": part.stop, "column": column, "n_filters": len(feeding[name])}
+            own["column_step"] = any(x.size > 1 for x in population.parameters.values())
+            if name in filters:
+                keep, gain = (p.weight.item() * 2.0**p.exponent for p in filters[name])
+                own |= {"graded": events.FILTER, "keep": keep, "gain": gain}
+            for key, value in (rule._asdict() | own).items():
+                if key in events.POPULATION.fields:  # type: ignore[operator]
+                    row[key] = value
+            column += table.shape[1]
+        synapses = self._synapses(net, [p for p in inside if not isinstance(p, STDP)])
+        is_restful = not (plastic or filters) and all(map(_is_restful, populations))
+        self.cycle = events.Cycle(rows, np.concatenate(tables, axis=1), *synapses, int(net.integer), is_restful)
+
+    def at_rest(self, n_samples: int) -> Running:
+        """Return the state from which a batch starts."""
+        return Running(
+            events.State.at_rest(self.cycle, n_samples), self.plasticity and self.plasticity.at_rest(n_samples)
+        )
 
     def advance(
-        self, now: int, state: Array, pending: Array, memory: Memory | None, signals: Signals, trace: Trace
+        self, now: int, running: Running, drive: Array, out: Array, columns: Mapping[str, int], voltages: Array
     ) -> None:
-        """Run the steps in `signals`, and fill in the arrays of `trace`."""
-        drive, *more = (layout.to_engine(signals[name], self.shapes[name]) for name in self.inputs)
-        shape = (*extent(signals), self.cycle.table.shape[1])
-        out: Array = np.zeros(shape, self.dtype)
-        voltages: Array = np.empty(shape if trace.voltages else (0, 0, 0))
-        drive = np.concatenate([drive, *more], axis=2) if more else drive
-        learning = self.plasticity and (self.plasticity.wiring, memory, self.plasticity.draws(now, shape[1]))
-        neurons.recur(self.cycle, now, state, pending, drive, out, voltages, learning)
-        for recorded, computed in zip(trace[:2], (out, voltages), strict=True):
-            for name, array in recorded.items():
-                array[...] = layout.from_engine(computed[..., self.parts[name]], self.shapes[name])
+        """Run as many steps as the zeros in `out` have, and record the populations in `columns` there."""
+        tap = events.Tap(out, voltages, np.array([columns.get(name, -1) for name in self.names]))
+        learning = None
+        if self.plasticity and running.memory:
+            learning = self.plasticity.wiring, running.memory, self.plasticity.draws(now, out.shape[1])
+        events.recur(self.cycle, now, running.state, drive, tap, learning)
+
+    def _synapses(
+        self, net: Network, projections: Sequence[Projection]
+    ) -> tuple[Array, Array, Array, Array, Array, int]:
+        """List the synapses by source neuron, and then by their wait."""
+        first = {name: part.start for name, part in self.parts.items()}
+        # What is added to a current arrives at its population's next update, which may be in the next step.
+        waits = {p: 0 if p.delay == 1 and first[p.target] <= first[p.source] else p.delay for p in projections}
+        kinds = sorted({0, *waits.values()})
+        if max(len(kinds), kinds[-1]) * self.size > _MAX_PLACES:
+            raise UnsupportedError(
+                f"A cycle of {self.size:,} neurons may have delays of up to {_MAX_PLACES // self.size} steps."
+            )
+        rows, targets, weights = [np.empty(0, np.int32)], [np.empty(0, np.int32)], [np.empty(0)]
+        for p, wait in waits.items():
+            pre, post, weight = layout.synapses(net, p)
+            rows.append((pre + first[p.source]) * len(kinds) + kinds.index(wait))
+            targets.append(post + first[p.target])
+            weights.append(weight)
+        ends, shape = (np.concatenate(rows), np.concatenate(targets)), (len(kinds) * self.size, self.size)
+        matrix = sparse.csr_array((np.concatenate(weights), ends), shape=shape)
+        sources, kind = np.divmod(used := np.flatnonzero(np.diff(matrix.indptr)), len(kinds))
+        bundles = np.searchsorted(sources, np.arange(self.size + 1)).astype(np.uint32)
+        starts = np.append(matrix.indptr[used], matrix.nnz).astype(np.uint64)
+        return (
+            bundles,
+            np.array(kinds, np.int32)[kind],
+            starts,
+            matrix.indices.astype(np.uint32),
+            matrix.data,
+            kinds[-1] + 1,
+        )
 
 
-def compile_cycle(net: Network, names: Sequence[str]) -> neurons.Cycle:
-    """Number the populations as one, and list the synapses among them by source neuron."""
-    populations = [net.neurons.get(name) or Graded(net[name].shape) for name in names]
-    bounds = np.cumsum([0, *(population.size for population in populations)])
-    first = dict(zip(names, bounds, strict=False))
-    inside = [p for name in names for p in net.incoming[name] if p.source in names]
-    static = [p.static(p.weight * 0) if isinstance(p, STDP) else p for p in inside]  # those send their own spikes
-    synapses = [(p, layout.fan_out(net, p).tocoo()) for p in static]
-    sources = np.concatenate([first[p.source] + matrix.col for p, matrix in synapses])
-    targets = np.concatenate([p.delay * bounds[-1] + first[p.target] + matrix.row for p, matrix in synapses])
-    by_source = np.argsort(sources, kind="stable")
-    return neurons.Cycle(
-        np.array([neurons.rule(population, net.integer) for population in populations]),
-        bounds,
-        np.concatenate([neurons.table(population, net.integer, whole=True) for population in populations], axis=1),
-        np.searchsorted(sources[by_source], np.arange(bounds[-1] + 1)).astype(np.uint64),
-        targets[by_source].astype(np.uint64),
-        np.concatenate([matrix.data for _, matrix in synapses])[by_source],
-        depth=1 + max(p.delay for p in inside),
-        is_restful=not net.plastic and all(map(_is_restful, populations)),
-    )
+def buffer(n_samples: int, n_steps: int, sizes: Mapping[str, int], dtype: DTypeLike) -> tuple[Array, dict[str, int]]:
+    """Return zeros in which to record populations side by side, and each one's first column."""
+    bounds = np.cumsum([0, *sizes.values()]).tolist()
+    return np.zeros((n_samples, n_steps, bounds[-1]), dtype), dict(zip(sizes, bounds, strict=False))
+
+
+def _filters(net: Network, names: Collection[str]) -> dict[str, Filter]:
+    """Find the graded populations that do nothing but leak, and feed one LIF of their own shape and group."""
+    found = {}
+    for name in names:
+        p, own = net[name], [q for q in net.incoming[name] if q.source == name]
+        if not (isinstance(p, Graded) and len(own) == 1 and not (p.rectify or p.bias.any())):
+            continue
+        others = [q for q in net.projections if q.source == name != q.target]
+        if len(others) == 1 and all(isinstance(q, OneToOne) and q.weight.size == 1 for q in own + others):
+            leak, feed = own + others
+            is_lif = feed.target in names and feed.target in net.lifs and net[feed.target].shape == p.shape
+            if is_lif and (leak.delay, feed.delay) == (1, 0):
+                found[name] = Filter(leak, feed)
+    return found
 
 
 def _is_restful(p: LIF | Graded) -> bool:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from scipy import sparse
 
 from spikerig.models.arrays import Array, Shape
 from spikerig.models.network import Network
-from spikerig.models.projections import Projection
+from spikerig.models.projections import Projection, Sparse
 
 
 def to_engine(x: Array, shape: Shape) -> Array:
@@ -30,7 +29,15 @@ def order(shape: Shape) -> Array:
     return to_engine(np.arange(math.prod(shape)).reshape(shape), shape)
 
 
-def fan_out(net: Network, projection: Projection) -> sparse.csc_array:
-    """Return a projection as a matrix with one column for each source neuron, both in the engine's order."""
-    source, target = net[projection.source].shape, net[projection.target].shape
-    return net.matrix(projection)[order(target)].tocsc()[:, order(source)]
+def places(shape: Shape, neurons: Array) -> Array:
+    """Return where neurons, numbered in C order, are in the engine's order."""
+    return np.argsort(order(shape)).astype(np.int32)[neurons] if len(shape) == 3 else neurons
+
+
+def synapses(net: Network, p: Projection) -> tuple[Array, Array, Array]:
+    """Return each synapse's source and target, in the engine's order, and its weight with the exponent applied."""
+    if isinstance(p, Sparse):
+        pre, post, weight = p.pre, p.post, p.weight * 2.0**p.exponent
+    else:
+        (post, pre), weight = (matrix := net.matrix(p).tocoo()).coords, matrix.data
+    return places(net[p.source].shape, pre), places(net[p.target].shape, post), weight

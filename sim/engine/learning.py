@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numba import njit
 
 from spikerig.models.arrays import Array
+from spikerig.models.jit import kernel
 from spikerig.models.network import Network
 from spikerig.models.plasticity import STDP, TRACE_MAX, WEIGHT_MAX, Step
 from spikerig.sim.engine import layout
@@ -35,24 +36,25 @@ class Wiring(NamedTuple):
 
 
 class Memory(NamedTuple):
-    """What each sample has learned so far, and the target spikes that its synapses have yet to see."""
+    """What each sample has learned so far, the target spikes that its synapses have yet to see, and what they sent."""
 
     weights: Array
     traces: Array
     unseen: Array
+    sent: Array
 
 
 class Plasticity:
     """The plastic projections of a cycle whose populations begin at `first`."""
 
-    def __init__(self, net: Network, first: Mapping[str, int]) -> None:
-        self.projections = list(net.plastic.values())
+    def __init__(self, net: Network, projections: Sequence[STDP], first: Mapping[str, int]) -> None:
+        self.projections = projections
         rules, near, far, at = [], [], [], 0
         for p in self.projections:
             middle = at + net[p.source].size
             last = middle + net[p.target].size
-            pre = at + np.argsort(layout.order(net[p.source].shape))[p.pre]
-            post = middle + np.argsort(layout.order(net[p.target].shape))[p.post]
+            pre = at + layout.places(net[p.source].shape, p.pre)
+            post = middle + layout.places(net[p.target].shape, p.post)
             rules.append((at, middle, last, first[p.source], first[p.target], p.delay, *_constants(p, net.integer)))
             near.append([pre, post])
             far.append([post, pre])
@@ -70,7 +72,9 @@ class Plasticity:
         """Return the memory with which every sample starts."""
         n_terminals, depth = len(self.wiring.starts) - 1, max(p.delay for p in self.projections)
         unseen = np.zeros((n_samples, depth, n_terminals), np.bool_)
-        return Memory(np.tile(self.initial, (n_samples, 1)), np.zeros((n_samples, n_terminals)), unseen)
+        return Memory(
+            np.tile(self.initial, (n_samples, 1)), np.zeros((n_samples, n_terminals)), unseen, np.zeros(unseen.shape)
+        )
 
     def draws(self, now: int, n_steps: int) -> Array:
         """Return the random numbers of Lava's learning, (steps, projections, 3): for two traces, and the weights."""
@@ -95,26 +99,28 @@ def _constants(p: STDP, integer: bool) -> tuple[object, ...]:
 
 
 @njit(inline="always")
-def learn(
-    wiring: Wiring, memory: Memory, sample: int, now: int, draws: Array, fired: Array, ring: Array, slot: int
-) -> None:
-    """Take one step, in which the cycle's neurons `fired`, and add what the synapses send to its `ring`."""
+def learn(wiring: Wiring, memory: Memory, sample: int, now: int, draws: Array, fired: Array, currents: Array) -> None:
+    """Take one step, in which the cycle's neurons `fired`, and add what arrives in the next to their `currents`."""
     rules, starts, synapses, far, integer = wiring
     weights, traces = memory.weights[sample], memory.traces[sample]
     for r in range(len(rules)):
         rule = rules[r]
-        arrival = np.uint64((slot + np.int64(rule.delay) * len(fired)) % len(ring)) + rule.target - rule.middle
+        turn = np.uint64(0) if rule.delay == 1 else np.uint64(now) % rule.delay
+        seen, sent, middle, target = memory.unseen[sample, turn], memory.sent[sample, turn], rule.middle, rule.target
         if integer:
-            _send(rule, starts, synapses, far, weights, fired, ring, arrival)
+            _send(rule, starts, synapses, far, weights, fired, sent)
             _chip_traces(rule, traces, draws[r], fired)
             _chip_weights(rule, starts, synapses, far, weights, traces, draws[r, 2], fired)
         else:
-            seen = memory.unseen[sample, np.uint64(now) % rule.delay]
             _potentiate(rule, starts, synapses, far, weights, traces, seen)
-            _depress(rule, starts, synapses, far, weights, traces, fired, ring, arrival)
-            for j in range(rule.middle, rule.last):  # only now, so that a coincident pair changes nothing
+            _depress(rule, starts, synapses, far, weights, traces, fired, sent)
+            for j in range(middle, rule.last):  # only now, so that a coincident pair changes nothing
                 traces[j] += seen[j]
-                seen[j] = fired[rule.target + j - rule.middle] != 0
+                seen[j] = fired[target + j - middle] != 0
+        arriving = memory.sent[sample, turn + np.uint64(1) if turn + np.uint64(1) < rule.delay else np.uint64(0)]
+        for j in range(middle, rule.last):
+            currents[target + j - middle] += arriving[j]
+            arriving[j] = 0
 
 
 @njit(inline="always")
@@ -136,7 +142,7 @@ def _potentiate(rule: Array, starts: Array, synapses: Array, far: Array, z: Arra
 
 @njit(inline="always")
 def _depress(
-    rule: Array, starts: Array, synapses: Array, far: Array, z: Array, traces: Array, fired: Array, ring: Array, at: int
+    rule: Array, starts: Array, synapses: Array, far: Array, z: Array, traces: Array, fired: Array, sent: Array
 ) -> None:
     """Weaken the synapses whose source fired, and send their new weights."""
     rate, mu, unit = rule["depression"], rule["mu"], rule["limit"] * rule["scale"]
@@ -145,11 +151,11 @@ def _depress(
             for k in range(starts[i], starts[i + np.uint64(1)]):
                 weakened = max(z[synapses[k]] - rate * _power(z[synapses[k]], mu) * traces[far[k]], 0.0)
                 z[synapses[k]] = weakened
-                ring[at + far[k]] += weakened * unit
+                sent[far[k]] += weakened * unit
             traces[i] += 1
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def _drain(wiring: Wiring, memory: Memory, now: int) -> None:
     rules, starts, synapses, far, _ = wiring
     for sample in range(len(memory.weights)):
@@ -159,17 +165,15 @@ def _drain(wiring: Wiring, memory: Memory, now: int) -> None:
                 _potentiate(rule, starts, synapses, far, memory.weights[sample], memory.traces[sample], seen)
 
 
-@njit
-def _send(
-    rule: Array, starts: Array, synapses: Array, far: Array, w: Array, fired: Array, ring: Array, at: int
-) -> None:
+@njit(_nrt=False)
+def _send(rule: Array, starts: Array, synapses: Array, far: Array, w: Array, fired: Array, sent: Array) -> None:
     for i in range(rule["first"], rule["middle"]):
         if fired[rule["source"] + i - rule["first"]]:
             for k in range(starts[i], starts[i + np.uint64(1)]):
-                ring[at + far[k]] += w[synapses[k]] * rule["scale"]
+                sent[far[k]] += w[synapses[k]] * rule["scale"]
 
 
-@njit
+@njit(_nrt=False)
 def _chip_traces(rule: Array, traces: Array, draws: Array, fired: Array) -> None:
     """Decay the 7-bit traces with stochastic rounding, and add this step's spikes."""
     sides = (rule["first"], rule["middle"], rule["source"]), (rule["middle"], rule["last"], rule["target"])
@@ -180,7 +184,7 @@ def _chip_traces(rule: Array, traces: Array, draws: Array, fired: Array) -> None
             traces[i] = min(kept + rule["impulse"][side] * fired[neuron + i - first], TRACE_MAX)
 
 
-@njit
+@njit(_nrt=False)
 def _chip_weights(
     rule: Array, starts: Array, synapses: Array, far: Array, w: Array, traces: Array, draw: float, fired: Array
 ) -> None:

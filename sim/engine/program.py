@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -13,16 +13,16 @@ from numpy.typing import DTypeLike
 from spikerig.models.arrays import Array
 from spikerig.models.network import Network
 from spikerig.models.populations import Graded
-from spikerig.models.projections import Conv, OneToOne
+from spikerig.models.projections import OneToOne
 from spikerig.sim.backend import Trace
-from spikerig.sim.engine import layout, neurons, onednn
-from spikerig.sim.engine.cycles import Circuit, compile_cycle, is_circuit
-from spikerig.sim.engine.learning import Memory
+from spikerig.sim.engine import layout, neurons
+from spikerig.sim.engine.cycles import Group, Running, buffer, is_circuit
+from spikerig.sim.engine.stack import Stack, stacked
 from spikerig.sim.engine.synapses import Synapses, compile_projection
 from spikerig.sim.signals import Signals, extent, signal_dtype
 
-# Applies synapses to rows of activity and drive, perhaps on several threads.
-Spread: TypeAlias = Callable[[Synapses, Array, Array], None]
+# Sets idle threads to a function, which shares its work out among them.
+Recruit: TypeAlias = Callable[[Callable[[], None]], Any]
 
 _NOTHING = np.empty((0, 0, 0))
 
@@ -32,21 +32,23 @@ class Feed(NamedTuple):
 
     source: str
     delay: int
-    synapses: Synapses | onednn.Convolution
+    synapses: Synapses
 
 
 class Component(NamedTuple):
     """One population and its (rule, table), several that form a cycle, or a plain sum, which needs no kernel."""
 
     names: Sequence[str]
-    kernel: tuple[neurons.Rule, Array] | neurons.Cycle | None
+    kernel: tuple[neurons.Rule, Array] | Group | None
 
 
 class Program:
-    """Everything about a network that does not change from run to run."""
+    """Everything about a network that does not change from run to run.
 
-    def __init__(self, net: Network, use_onednn: bool) -> None:
-        self.use_onednn = use_onednn
+    It `stacks` its first layers only for a run that is over in one advance, and records no voltages.
+    """
+
+    def __init__(self, net: Network, stacks: bool = False) -> None:
         self.shapes = {name: population.shape for name, population in net.populations.items()}
         self.dtypes = {name: _compact_dtype(net, name) for name in net.populations}
         self.drive_dtypes: dict[str, DTypeLike] = dict.fromkeys(net.neurons, np.int32 if net.integer else np.float64)
@@ -54,9 +56,11 @@ class Program:
         self.feeds: dict[str, list[Feed]] = {}
         self.history: dict[str, int] = defaultdict(int)  # the steps of its past that each population must keep
         self.last_use: dict[str, int] = {}
-        self.circuit = Circuit(net) if is_circuit(net) else None
+        self.circuit = Group(net, [*net.inputs, *net.neurons]) if is_circuit(net) else None
+        first = stacked(net) if stacks and not self.circuit else []
+        self.stack = Stack(net, first) if first else None
         for names in () if self.circuit else net.components:
-            if names[0] not in net.inputs:
+            if names[0] not in net.inputs and names[0] not in first:
                 self._add(net, names)
         groups = [list(net.populations)] if self.circuit else net.components
         self.widest = max(sum(net[name].size for name in names) for names in groups)
@@ -64,16 +68,12 @@ class Program:
     def _add(self, net: Network, names: Sequence[str]) -> None:
         for name in names:
             outside = [p for p in net.incoming[name] if p.source not in names]
-            match net.incoming[name]:
-                case [Conv() as conv] if self.use_onednn and outside and onednn.suits(net, conv):
-                    self.feeds[name] = [Feed(conv.source, conv.delay, onednn.Convolution(net, conv))]
-                case _:
-                    self.feeds[name] = [Feed(p.source, p.delay, compile_projection(net, p)) for p in outside]
+            self.feeds[name] = [Feed(p.source, p.delay, compile_projection(net, p)) for p in outside]
             for p in outside:
                 self.history[p.source] = max(self.history[p.source], p.delay)
                 self.last_use[p.source] = len(self.components)
         if net.is_recurrent(names):
-            self.components.append(Component(names, compile_cycle(net, names)))
+            self.components.append(Component((group := Group(net, names)).names, group))
         elif _is_join(net, names[0]):
             self.drive_dtypes[names[0]] = self.dtypes[names[0]]
             self.components.append(Component(names, None))
@@ -86,27 +86,47 @@ class Program:
 class Simulation:
     """A batch on its way through time, starting from rest. If it `carries` its state, it can advance again."""
 
-    def __init__(self, program: Program, carries: bool, spread: Spread | None = None) -> None:
+    def __init__(self, program: Program, carries: bool, recruit: Recruit | None = None) -> None:
         self.program, self.carries, self.now = program, carries, 0
-        self.spread: Spread = spread or (lambda synapses, x, drive: synapses(x, drive))
+        self.recruit = recruit
         self.kept: dict[tuple[str, str], Array] = {}
-        self.memory: Memory | None = None
+        self.running: dict[Group, Running] = {}
 
     def advance(self, signals: Signals, trace: Trace) -> None:
         """Run the steps in `signals`, and fill in the arrays of `trace`."""
         self.n_samples, self.n_steps = extent(signals)
         if circuit := self.program.circuit:
-            if circuit.plasticity and not self.memory:
-                self.memory = circuit.plasticity.at_rest(self.n_samples)
-            circuit.advance(self.now, *self._cycle_state("", circuit.cycle), self.memory, signals, trace)
+            self._advance_circuit(circuit, signals, trace)
         else:
             self._advance_components(signals, trace)
         self.now += self.n_steps
 
     def final_weights(self) -> dict[str, Array]:
         """End the run, and return what each plastic projection has learned."""
-        plasticity = self.program.circuit and self.program.circuit.plasticity
-        return plasticity.final_weights(self.memory, self.now) if plasticity and self.memory else {}
+        weights = {}
+        for group, (_, memory) in self.running.items():
+            weights |= group.plasticity.final_weights(memory, self.now) if group.plasticity and memory else {}
+        return weights
+
+    def _advance_circuit(self, circuit: Group, signals: Signals, trace: Trace) -> None:
+        shapes, recorded = self.program.shapes, trace.activity
+        steps = slice(1 if all(x.strides[1] == 0 for x in signals.values()) else None)
+        drive, *more = (
+            layout.to_engine(signals[name][:, steps], shapes[name]) for name in circuit.names if name in signals
+        )
+        (name, out), *others = recorded.items()
+        if is_direct := not others and len(shapes[name]) == 1 and out.flags.c_contiguous:
+            columns = {name: 0}  # a long recording is then touched only where it has spikes
+        else:
+            sizes = {name: math.prod(shapes[name]) for name in recorded}
+            out, columns = buffer(self.n_samples, self.n_steps, sizes, np.result_type(*recorded.values()))
+        voltages = np.empty((self.n_samples, self.n_steps, circuit.size)) if trace.voltages else _NOTHING
+        drive = np.concatenate([drive, *more], axis=2) if more else drive
+        circuit.advance(self.now, self._running(circuit), drive, out, columns, voltages)
+        for name, array in () if is_direct else recorded.items():
+            array[...] = layout.from_engine(out[..., columns[name] : columns[name] + sizes[name]], shapes[name])
+        for name, array in trace.voltages.items():
+            array[...] = layout.from_engine(voltages[..., circuit.parts[name]], shapes[name])
 
     def _advance_components(self, signals: Signals, trace: Trace) -> None:
         shapes = self.program.shapes
@@ -115,6 +135,12 @@ class Simulation:
         self.timelines: Signals = {}
         for name, x in signals.items():
             self._emit(name, layout.to_engine(x[:, :1] if x.strides[1] == 0 else x, shapes[name]))
+        if stack := self.program.stack:
+            for name, x in stack.run(self.activity[stack.names[0]], self.n_steps, self.recruit).items():
+                if name in self.program.last_use:
+                    self._emit(name, x)
+                if name in trace.activity:
+                    trace.activity[name][...] = layout.from_engine(x, shapes[name])
         for i, component in enumerate(self.program.components):
             voltages = self._run(component, trace.voltages.keys())
             for name in component.names:
@@ -130,11 +156,13 @@ class Simulation:
         bounds = np.cumsum([0, *(drive.shape[2] for drive in drives)]) if names[1:] else (0, drives[0].shape[2])
         shape = (self.n_samples, self.n_steps, bounds[-1])
         voltages = np.empty(shape) if any(name in with_voltages for name in names) else _NOTHING
-        if isinstance(kernel, neurons.Cycle):
-            drive = np.concatenate([self._in_time(x) for x in drives], axis=2, dtype=np.float64)
+        if isinstance(kernel, Group):
+            drives = list(map(self._in_time, drives)) if any(x.shape[1] > 1 for x in drives) else drives
+            drive = np.ascontiguousarray(np.concatenate(drives, axis=2, dtype=np.float64))
             out = np.zeros(shape, np.result_type(*(self.program.dtypes[name] for name in names)))
-            state, pending = self._cycle_state(names[0], kernel)
-            neurons.recur(kernel, self.now, state, pending, np.ascontiguousarray(drive), out, voltages, None)
+            kernel.advance(
+                self.now, self._running(kernel), drive, out, dict(zip(names, bounds, strict=False)), voltages
+            )
         elif kernel is None:
             out = drives[0]
         else:
@@ -153,12 +181,10 @@ class Simulation:
         arriving = [self._delayed(feed.source, feed.delay) for feed in feeds]
         n_steps, size = max((x.shape[1] for x in arriving), default=1), math.prod(self.program.shapes[name])
         shape = (self.n_samples, n_steps, size)
-        if feeds and isinstance(only := feeds[0].synapses, onednn.Convolution):
-            return only(arriving[0].reshape(self.n_samples * n_steps, -1)).reshape(shape)
         drive = np.zeros(shape, self.program.drive_dtypes[name])
         for feed, x in zip(feeds, arriving, strict=True):
             x = x if x.shape[1] == n_steps else np.repeat(x, n_steps, axis=1)
-            self.spread(cast(Synapses, feed.synapses), x.reshape(-1, x.shape[2]), drive.reshape(-1, size))
+            feed.synapses(x.reshape(-1, x.shape[2]), drive.reshape(-1, size))
         return drive
 
     def _emit(self, name: str, x: Array) -> None:
@@ -176,9 +202,10 @@ class Simulation:
     def _in_time(self, x: Array) -> Array:
         return np.broadcast_to(x, (self.n_samples, self.n_steps, x.shape[2]))
 
-    def _cycle_state(self, name: str, cycle: neurons.Cycle) -> tuple[Array, Array]:
-        size = cycle.table.shape[1]
-        return self._kept(name, "state", (3, size)), self._kept(name, "pending", (cycle.depth * size,))
+    def _running(self, group: Group) -> Running:
+        if group not in self.running:
+            self.running[group] = group.at_rest(self.n_samples)
+        return self.running[group]
 
     def _kept(self, name: str, what: str, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Array:
         if (name, what) not in self.kept:

@@ -15,12 +15,12 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from spikerig.models.arrays import Array
+from spikerig.models.llvm import INT32, pointers, splat
 
 # For each byte, the positions of its set bits, first.
 SET_BITS = np.argsort(
     1 - np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little"), stable=True
 ).astype(np.int32)
-_INT32 = ir.IntType(32)
 
 
 def pack(rows: Array) -> Array:
@@ -33,28 +33,38 @@ def pack(rows: Array) -> Array:
 
 
 def row_adder(width: int) -> Any:
-    """Make `add(total, weights, offset, rows, values, start, stop)` for rows of `width` bytes.
+    """Make `add(total, weights, runs, starts, rows, values, first, last)` for rows of `width` bytes.
 
-    It adds `values[k] * weights[offset + rows[k]]` to `total` for k from `start` to `stop`. Weights are float64,
-    or packed. Packed ones are summed in 16 bits, and the caller sees to it that this cannot overflow. If `values`
-    is None, each is 1.
+    A run (p, q, shift) has the events k from `starts[p]` to `starts[q]`. For each from `first` to `last`, it adds
+    `values[k] * weights[shift + rows[k]]` to `total`. Weights are float64, or packed. Packed ones are summed in 16
+    bits, and the caller sees to it that this cannot overflow. If `values` is None, each is 1.
     """
 
-    def typer(_: Any, total: Any, weights: Any, offset: Any, rows: Any, values: Any, start: Any, stop: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            total_at, weights_at, rows_at = _data(context, builder, signature, args, 0, 1, 3)
-            values_at = None if values == types.none else _data(context, builder, signature, args, 4)[0]
+    def typer(
+        _: Any, total: Any, weights: Any, runs: Any, starts: Any, rows: Any, values: Any, first: Any, last: Any
+    ) -> Any:
+        def generate(context: Any, b: Any, signature: Any, args: Any) -> Any:
+            total_at, weights_at, runs_at, starts_at, rows_at = pointers(context, b, signature, args, *range(5))
+            values_at = None if values == types.none else pointers(context, b, signature, args, 5)[0]
             vector = ir.VectorType(context.get_value_type(weights.dtype), width * 8 // weights.dtype.bitwidth)
-            sums = (_FloatSums if weights.dtype == types.float64 else _PackedSums)(builder, vector)
-            first = builder.gep(builder.bitcast(weights_at, vector.as_pointer()), [args[2]])
-            with cgutils.for_range(builder, args[6], start=args[5]) as loop:
-                row = builder.sext(builder.load(builder.gep(rows_at, [loop.index])), args[2].type)
-                value = builder.load(builder.gep(values_at, [loop.index])) if values_at else vector.element(1)
-                sums.add(builder.load(builder.gep(first, [row]), align=1), value)
+            sums, index = (_FloatSums if weights.dtype == types.float64 else _PackedSums)(b, vector), args[6].type
+
+            def entry(array: Any, i: Any) -> Any:
+                return b.sext(b.load(b.gep(array, [i])), index)
+
+            with cgutils.for_range(b, b.extract_value(context.make_array(runs)(context, b, args[2]).shape, 0)) as run:
+                p, q, shift = (entry(b.gep(runs_at, [b.mul(run.index, index(3))]), index(i)) for i in range(3))
+                start, stop = entry(starts_at, p), entry(starts_at, q)
+                start = b.select(b.icmp_signed(">", start, args[6]), start, args[6])
+                stop = b.select(b.icmp_signed("<", stop, args[7]), stop, args[7])
+                shifted = b.gep(b.bitcast(weights_at, vector.as_pointer()), [shift])
+                with cgutils.for_range(b, stop, start=start) as loop:
+                    value = b.load(b.gep(values_at, [loop.index])) if values_at else vector.element(1)
+                    sums.add(b.load(b.gep(shifted, [entry(rows_at, loop.index)]), align=1), value)
             sums.flush(total_at)
             return context.get_dummy_value()
 
-        return types.void(total, weights, types.intp, rows, values, types.intp, types.intp), generate
+        return types.void(total, weights, runs, starts, rows, values, types.intp, types.intp), generate
 
     return intrinsic(typer)
 
@@ -67,18 +77,18 @@ def append_nonzero(_: Any, x: Any, at: Any, level: Any, places: Any, n: Any, set
     """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        x_at, places_at, table_at = _data(context, builder, signature, args, 0, 3, 5)
-        eight, places = ir.VectorType(context.get_value_type(x.dtype), 8), ir.VectorType(_INT32, 8)
+        x_at, places_at, table_at = pointers(context, builder, signature, args, 0, 3, 5)
+        eight, places = ir.VectorType(context.get_value_type(x.dtype), 8), ir.VectorType(INT32, 8)
         values = builder.load(builder.bitcast(builder.gep(x_at, [args[1]]), eight.as_pointer()), align=1)
         if x.dtype == types.uint8:
-            hits = builder.icmp_unsigned(">", values, _splat(builder, builder.trunc(args[2], eight.element), eight))
+            hits = builder.icmp_unsigned(">", values, splat(builder, builder.trunc(args[2], eight.element), eight))
         else:
             hits = (builder.fcmp_unordered if x.dtype == types.float64 else builder.icmp_signed)(
                 "!=", values, eight(None)
             )
         mask = builder.zext(builder.bitcast(hits, ir.IntType(8)), args[4].type)
         found = builder.load(builder.gep(builder.bitcast(table_at, places.as_pointer()), [mask]), align=1)
-        found = builder.add(found, _splat(builder, builder.trunc(args[1], _INT32), places))
+        found = builder.add(found, splat(builder, builder.trunc(args[1], INT32), places))
         builder.store(found, builder.bitcast(builder.gep(places_at, [args[4]]), places.as_pointer()), align=1)
         return builder.add(args[4], builder.ctpop(mask))
 
@@ -95,7 +105,7 @@ class _FloatSums:
 
     def add(self, weights: Any, value: Any) -> None:
         b = self.builder
-        b.store(b.fadd(b.load(self.sum), b.fmul(weights, _splat(b, value, self.vector))), self.sum)
+        b.store(b.fadd(b.load(self.sum), b.fmul(weights, splat(b, value, self.vector))), self.sum)
 
     def flush(self, total_at: Any) -> None:
         b = self.builder
@@ -113,25 +123,39 @@ class _PackedSums:
         ]
 
     def add(self, words: Any, value: Any) -> None:
-        b, spread = self.builder, _splat(self.builder, value, self.vector)
+        b, spread = self.builder, splat(self.builder, value, self.vector)
         terms = b.mul(words, spread), b.mul(b.ashr(words, self.vector(8)), spread), value
         for running, term in zip(self.sums, terms, strict=True):
             b.store(b.add(b.load(running), term), running)
 
     def flush(self, total_at: Any) -> None:
-        b, wide = self.builder, ir.VectorType(_INT32, self.vector.count)
+        b, wide = self.builder, ir.VectorType(INT32, self.vector.count)
         words, high, values = map(b.load, self.sums)
-        excess = _splat(b, b.mul(values, self.vector.element(128)), self.vector)
+        excess = splat(b, b.mul(values, self.vector.element(128)), self.vector)
         low = b.sub(b.sub(words, b.shl(high, self.vector(8))), excess)
         for i, half in enumerate((low, high)):
-            at = b.gep(b.bitcast(total_at, wide.as_pointer()), [_INT32(i)])
+            at = b.gep(b.bitcast(total_at, wide.as_pointer()), [INT32(i)])
             b.store(b.add(b.load(at, align=1), b.sext(half, wide)), at, align=1)
 
 
-def _data(context: Any, builder: Any, signature: Any, args: Any, *which: int) -> list[Any]:
-    return [context.make_array(signature.args[i])(context, builder, args[i]).data for i in which]
+@intrinsic
+def add_atomically(_: Any, counts: Any, i: Any) -> Any:
+    """Add 1 to `counts[i]`, and return what it was. A thread that sees the sum sees all that this one wrote."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = builder.gep(pointers(context, builder, signature, args, 0)[0], [args[1]])
+        return builder.atomic_rmw("add", address, args[1].type(1), "acq_rel")
+
+    return types.int64(counts, types.int64), generate
 
 
-def _splat(builder: Any, value: Any, vector: Any) -> Any:
-    first = builder.insert_element(vector(None), value, _INT32(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(_INT32, vector.count)(None))
+@intrinsic
+def load_atomically(_: Any, counts: Any, i: Any) -> Any:
+    """Read `counts[i]` afresh."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load_atomic(
+            builder.gep(pointers(context, builder, signature, args, 0)[0], [args[1]]), "acquire", 8
+        )
+
+    return types.int64(counts, types.int64), generate

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numba import njit
+from scipy import sparse
 
-from spikerig.models.arrays import Array
+from spikerig.models.arrays import Array, aligned
+from spikerig.models.jit import kernel
 from spikerig.models.network import Network
 from spikerig.models.projections import Conv, Dense, OneToOne, Projection
 from spikerig.sim.engine import layout
@@ -22,6 +26,8 @@ _INT16_MAX = 2**15 - 1
 _EVENTS_AT_ONCE = 2**16  # keeps a group of rows' events in the second-level cache
 _REPEATS = 1.7  # the mean value up to which an event is repeated rather than multiplied
 _ROW_BYTES = (16, 32, 64, 128)  # the widest takes half of the registers of AVX2
+_CACHED = 400_000  # bytes of weights that stay in the second-level cache
+_WIDE = 64  # bytes
 _add_16, _add_32, _add_64, _add_128 = map(row_adder, _ROW_BYTES)
 
 
@@ -35,11 +41,33 @@ def compile_projection(net: Network, projection: Projection) -> Synapses:
         weights = projection.weight[layout.order(target)][:, layout.order(source)]
         return Gather(net, projection, weights, np.array([[[0, 1, 0]]], np.int32), weights.shape[1])
     if isinstance(projection, Conv) and projection.groups == 1:
-        weights = projection.weight.transpose(0, 2, 3, 1).reshape(target[0], -1)
-        return Gather(net, projection, weights, _runs(projection, source), source[0])
-    matrix = layout.fan_out(net, projection)
+        return gather_of(net, projection)
+    pre, post, weight = layout.synapses(net, projection)
+    matrix = sparse.csr_array((weight, (pre, post)), shape=(math.prod(source), math.prod(target)))
     weights = matrix.data.astype(np.int32 if net.integer else np.float64)
     return partial(_scatter, matrix.indptr.astype(np.int64), matrix.indices.astype(np.uint32), weights)
+
+
+def gather_of(net: Network, conv: Conv) -> Gather:
+    """Lay an ungrouped convolution out."""
+    source, target = net[conv.source].shape, net[conv.target].shape
+    wide = _widened(conv, target[2], _WIDE // (1 if net.integer else 8))
+    weights = wide.weight.transpose(0, 2, 3, 1).reshape(len(wide.weight), -1)
+    return Gather(net, conv, weights, _runs(wide, source), source[0])
+
+
+def _widened(conv: Conv, width: int, lanes: int) -> Conv:
+    """Make adjacent output pixels the channels of one, which lies the same in memory, until they fill `lanes`.
+
+    An event is then fetched once for all of them.
+    """
+    n_out, _, _, size = conv.weight.shape
+    stride = conv.stride[1]
+    tile = max(n for n in range(1, max(lanes // n_out, 1) + 1) if width % n == 0)
+    if size <= stride or conv.dilation[1] > 1:
+        return conv
+    shifted = [np.pad(conv.weight, [(0, 0)] * 3 + [(i * stride, (tile - 1 - i) * stride)]) for i in range(tile)]
+    return replace(conv, weight=np.concatenate(shifted), stride=(conv.stride[0], stride * tile))
 
 
 def _runs(conv: Conv, source: tuple[int, ...]) -> Array:
@@ -62,73 +90,113 @@ class Gather:
 
     def __init__(self, net: Network, projection: Projection, weights: Array, runs: Array, channels: int) -> None:
         self.runs, self.channels, self.peak = runs, channels, max(float(np.abs(weights).max()), 1)
-        self.narrow = (
-            net.integer
-            and weights.min() >= -128
-            and weights.max() <= 127
-            and self.peak * net.ranges[projection.source].magnitude <= _INT16_MAX
-        )
+        self.narrow = self.is_narrow(net, projection)
         self.value_type = np.int16 if self.narrow else np.float64
         self.scale = np.int32(2**projection.exponent) if self.narrow else 2.0**projection.exponent
         size = 1 if self.narrow else 8
         self.lanes = next((n for n in _ROW_BYTES if n >= len(weights) * size), _ROW_BYTES[-1]) // size
+        self.lanes //= 2 if self.narrow and self.lanes == 128 and weights.shape[1] * 128 > _CACHED else 1
         padded = np.pad(weights.astype(self.value_type), [(0, -len(weights) % self.lanes), (0, 0)])
         blocks = padded.reshape(-1, self.lanes, weights.shape[1]).transpose(0, 2, 1)
-        self.blocks = _aligned(pack(blocks) if self.narrow else blocks)
+        blocks = pack(blocks) if self.narrow else blocks
+        self.blocks = aligned(blocks.shape, blocks.dtype)  # so that no row of weights straddles two lines
+        self.blocks[...] = blocks
+
+    @staticmethod
+    def is_narrow(net: Network, projection: Projection) -> bool:
+        """Tell whether the weights are bytes, and each product fits in 16 bits."""
+        low, high = int(projection.weight.min()), int(projection.weight.max())
+        fits = net.integer and low >= -128 and high <= 127
+        return fits and max(-low, high, 1) * net.ranges[projection.source].magnitude <= _INT16_MAX
+
+    def burst(self, largest: float) -> int:
+        """Return how many events of this value can be summed before 16 bits might overflow."""
+        return int(_INT16_MAX / (self.peak * max(largest, 1))) if self.narrow else 2**31
 
     def __call__(self, x: Array, drive: Array) -> None:
         n_rows, size = min(max(_EVENTS_AT_ONCE // x.shape[1], 1), len(x)), x.shape[1]
         starts = np.empty((n_rows, size // self.channels + 1), np.int32)
         largest = max(int(x.max()), -int(x.min()) if x.dtype.kind == "i" else 0, 1) if self.narrow else 1
         # Adding a row twice costs less than multiplying it, so spikes and the sums of a few need no values.
-        is_few = largest == 1 or (largest <= 32 and x[-1].sum() < _REPEATS * np.count_nonzero(x[-1]))
+        is_few = largest == 1 or (largest <= 8 and x[-1].sum() < _REPEATS * np.count_nonzero(x[-1]))
         if self.narrow and x.dtype == np.uint8 and is_few:
             levels, largest, values = largest, 1, None
         else:
             levels, values = 1, np.empty(n_rows * size, self.value_type)
         neurons = np.empty(n_rows * size * levels + 8, np.int32)
-        # This many events can be summed before 16 bits might overflow.
-        burst = int(_INT16_MAX / (self.peak * largest)) if self.narrow else size
-        total = np.zeros(self.lanes, type(self.scale))
+        total, burst = np.zeros(self.lanes, type(self.scale)), self.burst(largest)
         _gather(x, drive, self.blocks, self.runs, self.scale, burst, levels, starts, neurons, values, total)
 
 
-def _aligned(array: Array) -> Array:
-    """Copy an array to the start of a cache line, so that no row of weights straddles two."""
-    memory = np.empty(array.nbytes + 64, np.uint8)
-    copy = memory[-memory.ctypes.data % 64 :][: array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
-
-
-@njit(nogil=True, cache=True)
-def _list_events(x: Array, levels: int, starts: Array, neurons: Array, values: Array | None) -> None:
-    """List the non-zero entries of `x`. Those of row r and pixel p begin at `starts[r, p]`.
+@njit(_nrt=False)
+def list_events(x: Array, levels: int, starts: Array, neurons: Array, values: Array | None, n: int) -> int:
+    """List the non-zero entries of `x` from place n on, and return where they end. Pixel p's begin at `starts[p]`.
 
     With more `levels` than 1, an entry is listed as many times as its value.
     """
-    n_pixels = starts.shape[1] - 1
-    channels, n = x.shape[1] // n_pixels, 0
-    for r in range(len(x)):
-        row = x[r]
-        for pixel in range(n_pixels):
-            starts[r, pixel], end = n, (pixel + 1) * channels
-            for level in range(levels):
-                before = n
-                for at in range(end - channels, end - 7, 8):
-                    n = append_nonzero(row, at, level, neurons, n, SET_BITS)
-                for at in range(end - channels % 8, end):
-                    neurons[n] = at
-                    n += abs(row[at]) > level
-                if n == before:
-                    break
-        starts[r, n_pixels] = n
-        if values is not None:
-            for k in range(np.uint64(starts[r, 0]), np.uint64(n)):
-                values[k] = row[np.uint32(neurons[k])]
+    n_pixels = len(starts) - 1
+    channels = len(x) // n_pixels
+    for pixel in range(n_pixels):
+        starts[pixel], end = n, (pixel + 1) * channels
+        for level in range(levels):
+            for at in range(end - channels, end - 7, 8):
+                n = append_nonzero(x, at, level, neurons, n, SET_BITS)
+            for at in range(end - channels % 8, end):
+                neurons[n] = at
+                n += abs(x[at]) > level
+    starts[n_pixels] = n
+    if values is not None:
+        for k in range(np.uint64(starts[0]), np.uint64(n)):
+            values[k] = x[np.uint32(neurons[k])]
+    return n
 
 
-@njit(nogil=True, cache=True)
+@njit(_nrt=False, forceinline=True)
+def accumulate(
+    total: Array,
+    block: Array,
+    row_bytes: int,
+    runs: Array,
+    starts: Array,
+    neurons: Array,
+    values: Array | None,
+    burst: int,
+) -> None:
+    """Add a block's row of weights to `total` for each event in an output pixel's runs, which are in order."""
+    first, room = 0, burst
+    for run in range(len(runs)):
+        start, end = np.int64(starts[runs[run, 0]]), np.int64(starts[runs[run, 1]])
+        while end - start > room:  # the 16-bit sums are full, so widen them
+            _add(total, block, row_bytes, runs, starts, neurons, values, first, start + room)
+            first = start = start + room
+            room = burst
+        room -= end - start
+    _add(total, block, row_bytes, runs, starts, neurons, values, first, 2**31)
+
+
+@njit(inline="always")
+def _add(
+    total: Array,
+    block: Array,
+    row_bytes: int,
+    runs: Array,
+    starts: Array,
+    neurons: Array,
+    values: Any,
+    first: int,
+    last: int,
+) -> None:
+    if row_bytes == 128:
+        _add_128(total, block, runs, starts, neurons, values, first, last)
+    elif row_bytes == 64:
+        _add_64(total, block, runs, starts, neurons, values, first, last)
+    elif row_bytes == 32:
+        _add_32(total, block, runs, starts, neurons, values, first, last)
+    else:
+        _add_16(total, block, runs, starts, neurons, values, first, last)
+
+
+@kernel(_nrt=False)
 def _gather(
     x: Array,
     drive: Array,
@@ -142,37 +210,25 @@ def _gather(
     values: Array | None,
     total: Array,
 ) -> None:
-    n_blocks, n_weight_rows, lanes = len(blocks), blocks.shape[1], len(total)
+    n_blocks, lanes = len(blocks), len(total)
     row_bytes, channels = blocks.shape[2] * blocks.itemsize, drive.shape[1] // len(runs)
     for first_row in range(0, len(x), len(starts)):
-        rows = x[first_row : first_row + len(starts)]
-        _list_events(rows, levels, starts, neurons, values)
+        rows, n = x[first_row : first_row + len(starts)], 0
+        for r in range(len(rows)):
+            n = list_events(rows[r], levels, starts[r], neurons, values, n)
         for block in range(n_blocks):
             width = min(lanes, channels - block * lanes)
             for r in range(len(rows)):
                 out = drive[first_row + r]
                 for pixel in range(len(runs)):
-                    for run in range(runs.shape[1]):
-                        start, end = starts[r, runs[pixel, run, 0]], starts[r, runs[pixel, run, 1]]
-                        offset = block * n_weight_rows + runs[pixel, run, 2]
-                        while start < end:
-                            stop = min(start + burst, end)
-                            if row_bytes == 128:
-                                _add_128(total, blocks, offset, neurons, values, start, stop)
-                            elif row_bytes == 64:
-                                _add_64(total, blocks, offset, neurons, values, start, stop)
-                            elif row_bytes == 32:
-                                _add_32(total, blocks, offset, neurons, values, start, stop)
-                            else:
-                                _add_16(total, blocks, offset, neurons, values, start, stop)
-                            start = stop
+                    accumulate(total, blocks[block], row_bytes, runs[pixel], starts[r], neurons, values, burst)
                     at = np.uint64(pixel * channels + block * lanes)
                     for lane in range(np.uint64(width)):
                         out[at + lane] += total[lane] * scale
                         total[lane] = 0
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def _scatter(starts: Array, targets: Array, weights: Array, x: Array, drive: Array) -> None:
     for r in range(len(x)):
         for i in range(x.shape[1]):
@@ -182,7 +238,7 @@ def _scatter(starts: Array, targets: Array, weights: Array, x: Array, drive: Arr
                     drive[r, targets[k]] += weights[k] * value
 
 
-@njit(nogil=True, cache=True)
+@kernel()
 def _scale(weight: float, x: Array, drive: Array) -> None:
     for r in range(len(x)):
         for i in range(x.shape[1]):

@@ -58,7 +58,7 @@ class Culture:
         self.traits, self.step, self._is_dead, self._drift = traits or Traits(), 0, dead, drift
         growth, self._life, self._shocks, self._detection = np.random.default_rng(seed).spawn(4)
         self.network = _grow(self.traits, growth)
-        self._simulation = Simulation(Program(self.network, use_onednn=False), carries=True)
+        self._simulation = Simulation(Program(self.network), carries=True)
         skew = np.repeat(growth.standard_normal((2, len(ELECTRODES))), _CELLS_EACH, axis=1)
         self._kick_hz = self.traits.kick_hz * np.exp(self.traits.kick_spread * skew[0].clip(max=2))
         self._hearing = self.traits.hearing + self.traits.hearing_spread * skew[1]

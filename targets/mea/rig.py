@@ -153,14 +153,14 @@ def open_rig(rig: RigFile | str | os.PathLike[str], real_time: bool = False, see
     file = rig if isinstance(rig, RigFile) else read_rig(rig)
     clock = SimulatedClock() if file.can_simulate_time and not real_time else Clock()
     with ExitStack() as stack:
-        stack.enter_context(_signals_as_interrupts())
+        stack.enter_context(signals_as_interrupts())
         opened = Rig(file, clock, *drivers.connect(file, clock, seed, stack))
         opened.confirm()
         yield opened
 
 
 @contextmanager
-def _signals_as_interrupts() -> Iterator[None]:
+def signals_as_interrupts() -> Iterator[None]:
     """Make a request to end the process unwind the stack, as Ctrl-C does. Only the main thread gets signals."""
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():

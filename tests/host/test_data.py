@@ -15,7 +15,7 @@ Y = np.arange(30) % 3
 def test_the_splits_are_disjoint_stratified_and_repeatable():
     data = load_data("digits")
     learning, validation = data.hold_out(seed=1)
-    images = [{x.tobytes() for x in split.x} for split in (learning, validation, data.test)]
+    images = [{x.tobytes() for x in split.x} for split in (data.train.take(learning), validation, data.test)]
     assert sum(map(len, images)) == len(set.union(*images)) == 1797
     assert np.ptp(np.bincount(data.test.y)) <= 3
     np.testing.assert_array_equal(validation.x, load_data("digits").hold_out(seed=1)[1].x)

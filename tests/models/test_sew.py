@@ -1,27 +1,85 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
 from networks import images, sew
-from spikingjelly.activation_based import functional, neuron, surrogate
+from spikingjelly.activation_based import neuron, surrogate
 
 import spikerig
+from spikerig.models.kernels import winograd
+from spikerig.models.kernels.neuron import Neuron, fire
+from spikerig.models.kernels.portable import fire_anywhere
+from spikerig.models.rounding import Correlations, to_grid
 from spikerig.models.sew import Layer, SewResNet, fold_batch_norm
 from spikerig.models.sew_config import SewConfig
-from spikerig.models.surrogate import ALPHA, fire
+
+CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
 
-@pytest.mark.parametrize("is_constant", [False, True])
-@pytest.mark.parametrize("decay", [1.0, 0.5])
-def test_the_fused_neuron_has_spikingjellys_spikes_and_gradients(decay, is_constant):
-    options = {"surrogate_function": surrogate.ATan(ALPHA), "detach_reset": True, "step_mode": "m"}
-    stock = neuron.IFNode(**options) if decay == 1 else neuron.LIFNode(2.0, decay_input=False, **options)
-    generator = torch.Generator().manual_seed(0)
-    drive = torch.randn(1 if is_constant else 5, 3, 1500, generator=generator).requires_grad_()
-    upstream = torch.randn(5, 3, 1500, generator=generator)
-    ours, theirs = fire(drive, 5, decay), stock(drive.expand(5, 3, 1500).contiguous())
-    functional.reset_net(stock)
+def stock_neuron(decay, sigmoid):
+    options = {"surrogate_function": (surrogate.Sigmoid if sigmoid else surrogate.ATan)(), "detach_reset": True}
+    node = neuron.IFNode(**options) if decay == 1 else neuron.LIFNode(2.0, decay_input=False, **options)
+    return lambda drive: torch.stack([node(x) for x in drive.expand(5, *drive.shape[1:])])
+
+
+def assert_same_gradients(ours, theirs, inputs, tolerance=1e-4):
+    upstream = torch.randn_like(ours)
+    for a, b in zip(*(torch.autograd.grad(y, inputs, upstream) for y in (ours, theirs)), strict=True):
+        torch.testing.assert_close(a, b, rtol=0, atol=tolerance * float(b.abs().max()))
+
+
+@pytest.mark.parametrize("path", ["fused", "cpu", pytest.param("cuda", marks=CUDA)])
+@pytest.mark.parametrize(
+    ("decay", "sigmoid", "n_steps"), [(1, False, 5), (0.5, False, 1), (0.5, True, 5), (1, True, 1)]
+)
+def test_the_fused_neuron_has_spikingjellys_spikes_and_gradients(path, decay, sigmoid, n_steps):
+    torch.manual_seed(0)
+    shapes, device = [(n_steps, 3, 150, 12), (12,), (5, 3, 150, 12)], path.replace("fused", "cpu")
+    x, bias, shortcut = inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
+    kind = Neuron(5, decay, sigmoid)
+    ours = fire(x, bias, kind, shortcut) if path == "fused" else fire_anywhere(x + bias, kind, shortcut)
+    theirs = stock_neuron(decay, sigmoid)(x + bias) + shortcut
     assert torch.equal(ours, theirs)
-    torch.testing.assert_close(*(torch.autograd.grad(spikes, drive, upstream)[0] for spikes in (ours, theirs)))
+    assert_same_gradients(ours, theirs, inputs)
+
+
+@pytest.mark.parametrize("n_steps", [1, 5])
+def test_the_fused_batch_norm_is_torchs(n_steps):
+    torch.manual_seed(0)
+    x, bn = (torch.randn(n_steps, 4, 9, 9, 6) + 5).requires_grad_(), torch.nn.BatchNorm2d(6)
+    torch.nn.init.uniform_(bn.weight, 0.5, 2)
+    twin = copy.deepcopy(bn)
+    twin.weight, twin.bias = bn.weight, bn.bias
+    ours = fire(x, bn, Neuron(5, 0.5))
+    theirs = stock_neuron(0.5, False)(twin(x.flatten(0, 1).movedim(3, 1)).movedim(1, 3).reshape(x.shape))
+    assert torch.equal(ours, theirs)
+    assert_same_gradients(ours, theirs, [x, bn.weight, bn.bias], 1e-3)
+    torch.testing.assert_close(bn.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize(("size", "stride"), [(3, 1), (3, 2), (1, 1), (1, 2)])
+@pytest.mark.parametrize("shape", [(1, 1, 1, 16), (3, 7, 10, 48), (21, 16, 16, 16)])
+def test_winograds_convolution_is_torchs(shape, size, stride):
+    torch.manual_seed(0)
+    x, weight = inputs = [torch.randn(each, requires_grad=True) for each in (shape, (32, shape[3], size, size))]
+    ours = winograd.convolve(x, weight, stride)
+    theirs = torch.nn.functional.conv2d(x.movedim(3, 1).double(), weight.double(), None, stride, size // 2)
+    torch.testing.assert_close(ours, theirs.movedim(1, 3).float(), rtol=0, atol=1e-3)
+    assert_same_gradients(ours, theirs.movedim(1, 3).float(), inputs)
+
+
+def test_compensated_rounding_keeps_a_layers_output_nearer():
+    rng = np.random.default_rng(0)
+    x, weight = rng.normal(1, 1, (50, 2, 6, 5, 1)) + rng.normal(0, 0.3, (50, 2, 6, 5, 7)), rng.normal(size=(4, 6, 3, 3))
+    rounded, lost = Correlations.of(spikerig.Conv("a", "b", weight, padding=1), x).round(weight, 2.0, 3)
+    assert np.array_equal(rounded, to_grid(rounded, 2.0, 3))
+
+    def error(w, bias=None):
+        arrays = (None if a is None else torch.tensor(a) for a in (x.reshape(100, 6, 5, 7), w - weight, bias))
+        return torch.nn.functional.conv2d(*arrays, padding=1).square().mean()
+
+    assert error(rounded, lost) < 0.7 * error(to_grid(weight, 2.0, 3))
 
 
 @pytest.mark.parametrize(
@@ -46,7 +104,7 @@ def test_evaluation_mode_is_the_exported_network(model, join, kind, steps):
 
 
 @pytest.mark.parametrize("kind", ["if", "lif"])
-def test_a_layer_trains_alike_on_spikingjellys_own_neurons_as_on_cuda(kind):
+def test_a_layer_trains_alike_on_the_path_for_cuda(kind):
     layer, x = sew(neuron=kind).stem.train(), torch.randn(1, 4, 7, 10, 2, generator=torch.Generator().manual_seed(0))
     fused = layer(x, None)
     for _ in range(2):  # float64 takes the path that CUDA does, and must leave no state behind
@@ -77,7 +135,7 @@ def test_the_deep_models_are_resnets(model, millions):
     assert round(sum(p.numel() for p in module.parameters()) / 1e6, 1) == millions
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@CUDA
 def test_cuda_trains_and_evaluates_as_the_cpu_does():
     module, x = sew("add", "lif"), images((2, 7, 10))
     expected = module.activity(x)

@@ -9,16 +9,9 @@ import torch
 from networks import chain, images, random_network, sew, spikes
 
 import spikerig
-from spikerig import Conv, Graded, Input, InputError, Network, Recording, TargetError
+from spikerig import LIF, Conv, Graded, Input, InputError, Network, OneToOne, Recording, Sparse, TargetError
 from spikerig.sim import engine
 from spikerig.sim.signals import random_inputs
-
-NEEDS_ONEDNN = pytest.mark.skipif(not engine.onednn.is_available(), reason="oneDNN's int8 is for x86")
-
-
-def use_onednn(monkeypatch, wanted):
-    for name in ("is_available", "has_vnni"):
-        monkeypatch.setattr(engine.onednn, name, lambda: wanted)
 
 
 @pytest.mark.parametrize(
@@ -33,9 +26,7 @@ def use_onednn(monkeypatch, wanted):
         (16, 255, 127),
     ],
 )
-@pytest.mark.parametrize("on_onednn", [False, pytest.param(True, marks=NEEDS_ONEDNN)])
-def test_integer_convolutions_are_exact_past_16_bits(channels, high, fill, on_onednn, monkeypatch):
-    use_onednn(monkeypatch, on_onednn)
+def test_integer_convolutions_are_exact_past_16_bits(channels, high, fill):
     rng = np.random.default_rng(0)
     weight = (
         rng.integers(-20, 21, (channels, channels, 3, 2)) if fill is None else np.full((channels, channels, 3, 3), fill)
@@ -55,24 +46,44 @@ def test_integer_convolutions_are_exact_past_16_bits(channels, high, fill, on_on
     np.testing.assert_array_equal(output.reshape(expected.shape), expected)
 
 
-@NEEDS_ONEDNN
-def test_onednn_and_the_event_driven_kernel_give_the_same_spikes(monkeypatch):
-    net, x, recordings = sew(model="sew18", width=16).integer_network(), images((2, 7, 10), 40), []
-    for on_onednn in (False, True):
-        use_onednn(monkeypatch, on_onednn)
-        recordings.append(spikerig.run(net, x, record="all"))
-    assert isinstance(engine._compiled(net, True).feeds["layer1.0.sn1"][0].synapses, engine.onednn.Convolution)
-    assert spikerig.conform(net, x, recordings).conforms
+@pytest.mark.parametrize(
+    ("model", "join", "width", "shape"),
+    [("sew34", "add", 16, (2, 7, 10)), ("sew-small", "iand", 40, (3, 16, 16)), ("sew50", "add", 5, (1, 9, 4))],
+)
+@pytest.mark.parametrize("is_constant", [True, False])
+def test_the_stack_gives_the_spikes_that_its_layers_do_one_by_one(model, join, width, shape, is_constant):
+    net = sew(join, "lif", model, shape, width=width).integer_network()
+    x = images(shape, 9) if is_constant else images(shape, 9).reshape(3, 3, *shape)
+    assert engine._compiled(net, stacks=True).stack.names == list(net.populations)[:-2]
+    assert spikerig.conform(net, x, spikerig.run(net, x, record="all"), voltages=True).conforms
 
 
-@NEEDS_ONEDNN
-def test_narrow_shortcuts_are_right_on_every_call_with_several_threads():
-    net, x = sew(width=8, shape=(2, 6, 8), steps=4).integer_network(), images((2, 6, 8), 20)
-    expected, before = spikerig.run(net, x, "onnx").output, torch.get_num_threads()
-    torch.set_num_threads(2)
-    outputs = [spikerig.run(net, x).output for _ in range(100)]
-    torch.set_num_threads(before)
-    assert all((output == expected).all() for output in outputs)
+def test_threads_that_share_one_image_are_right_on_every_call(monkeypatch):
+    monkeypatch.setattr(engine, "_WORTH_A_THREAD", 1)
+    net, x = sew(width=16, shape=(2, 12, 16), steps=4).integer_network(), images((2, 12, 16), 10)
+    expected = spikerig.run(net, x, "onnx").output
+    assert all((spikerig.run(net, x[i % 10][None]).output == expected[i % 10]).all() for i in range(500))
+
+
+@pytest.mark.parametrize(("n_filters", "size", "threshold"), [(1, 70, 1), (2, 700, 1), (3, 70, np.linspace(1, 2, 70))])
+def test_leaky_graded_units_are_further_synaptic_currents(n_filters, size, threshold):
+    rng = np.random.default_rng(0)
+    populations = {
+        "in": Input(5),
+        "lif": LIF(size, threshold=threshold, voltage_decay=0.9, voltage_bias=0.12, refractory=3),
+    }
+    projections = [Sparse.from_matrix("in", "lif", rng.random((size, 5)))]
+    for i in range(n_filters):
+        populations[name := f"current{i}"] = Graded(size)
+        weights = rng.normal(0, 0.3, (size, size)) * (rng.random((size, size)) < 5 / size)
+        projections += [
+            Sparse.from_matrix("lif", name, weights, delay=1 + 2 * i),
+            OneToOne(name, name, 0.5 + i / 9, delay=1),
+        ]
+        projections.append(OneToOne(name, "lif", 0.7))
+    net = Network(populations, projections, "lif")
+    assert engine._compiled(net).circuit.cycle.populations["n_filters"].sum() == n_filters
+    assert spikerig.conform(net, spikes(net, 2, 40, rate=0.05), "brian2", voltages=True).conforms
 
 
 def test_a_cpu_without_vector_extensions_gives_the_same_spikes(tmp_path):
@@ -82,7 +93,6 @@ def test_a_cpu_without_vector_extensions_gives_the_same_spikes(tmp_path):
     environment = os.environ | {
         "NUMBA_CPU_NAME": "generic",
         "NUMBA_CACHE_DIR": str(tmp_path),
-        "ONEDNN_MAX_CPU_ISA": "AVX2",
     }
     command = "deploy net.snn --target engine --input x.npy --out y.npz"
     subprocess.run([sys.executable, "-m", "spikerig", *command.split()], cwd=tmp_path, env=environment, check=True)
@@ -95,6 +105,7 @@ def test_a_sample_depends_on_neither_its_batch_nor_earlier_calls_nor_chunks(seed
     x = random_inputs(net, 5, seed)["in"]
     whole = spikerig.run(net, x, record="all", voltages=True)
     monkeypatch.setattr(engine, "_CHUNK", 1)
+    monkeypatch.setattr(engine, "_LEAST_SPAN", 3)
     for i in (3, 0):
         alone = spikerig.run(net, x[i : i + 1], record="all", voltages=True)
         for part, reference in ((alone, whole), (alone.voltages, whole.voltages)):

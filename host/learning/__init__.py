@@ -1,0 +1,1 @@
+"""Training by gradients, and evolving for a target."""

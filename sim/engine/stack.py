@@ -1,0 +1,259 @@
+"""A deep integer network's first layers as one compiled call, with each layer's sums fired while they are in the cache.
+
+The work is a list of tasks, which any number of threads take by ticket. So a single image can use every core, and a
+thread that comes late holds no one up.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import njit
+
+from spikerig.models.arrays import Array, aligned
+from spikerig.models.jit import kernel
+from spikerig.models.network import Network
+from spikerig.models.projections import Conv, OneToOne
+from spikerig.sim.engine import neurons
+from spikerig.sim.engine.simd import add_atomically, load_atomically
+from spikerig.sim.engine.synapses import Gather, accumulate, gather_of, list_events
+
+_PARTS = 8  # tasks for each layer
+_REPEATS = 4  # the greatest value up to which an event is listed again rather than multiplied
+_TOGETHER = 512  # neurons of adjacent pixels that fire in one loop
+_INPUT = 0
+# A population's activity is at `at`, and its events at `events` and `starts`, each times the number of steps.
+_POPULATION = np.dtype(
+    [
+        (key, np.int64)
+        for key in (
+            *("at", "size", "pixels", "levels", "events", "capacity", "starts"),
+            *("column", "channels", "lanes", "together", "source", "weights", "block_size", "runs", "n_runs", "burst"),
+            *("scale", "other", "other_scale", *neurons.Rule._fields),
+        )
+    ]
+)
+_TASK = np.dtype([(key, np.int64) for key in ("population", "after", "block", "first", "last")])
+_LISTING = -1  # as a task's block: it lists the events of the steps that `first` and `last` pick
+
+
+class _Code(NamedTuple):
+    populations: Array
+    tasks: Array
+    table: Array
+    weights: Array
+    runs: Array
+
+
+class _Work(NamedTuple):
+    """What the threads share. `counts` has the tickets given out and, a cache line later, the tasks done."""
+
+    given: Array
+    activity: Array
+    starts: Array
+    events: Array
+    values: Array
+    counts: Array
+
+
+def stacked(net: Network) -> list[str]:
+    """Return the one input, and the layers that follow it and suit a stack. It takes two to be worth one."""
+    names = list(net.inputs) if net.integer and len(net.inputs) == 1 and not net.plastic else []
+    for name in net.neurons if names else ():
+        if not _suits(net, name, names):
+            break
+        names.append(name)
+    return names if names[2:] else []
+
+
+def _suits(net: Network, name: str, earlier: Sequence[str]) -> bool:
+    """A layer must emit bytes, have parameters for each channel, and be a narrow convolution or a pair's sum."""
+    p, incoming = net.neurons[name], net.incoming[name]
+    if len(p.shape) != 3 or any(q.delay or q.source not in earlier for q in incoming):
+        return False
+    if not 0 <= net.ranges[name].low <= net.ranges[name].high <= 255 or not neurons.is_narrow(p):
+        return False
+    if any(x.size != len(x) for x in p.parameters.values()):
+        return False
+    match incoming:
+        case [Conv(groups=1) as conv]:
+            return Gather.is_narrow(net, conv)
+        case [OneToOne(), OneToOne()]:
+            return all(
+                q.weight.size == 1 and q.source != earlier[0] and net[q.source].shape == p.shape for q in incoming
+            )
+    return False
+
+
+class Stack:
+    """The layers in `names`, of which the first is the input."""
+
+    def __init__(self, net: Network, names: Sequence[str]) -> None:
+        self.names, self.rows = names, np.zeros(len(names), _POPULATION)
+        self.tasks: list[tuple[int, ...]] = []
+        self.tables: list[Array] = []
+        self.weights, self.runs = [np.empty(0, np.int16)], [np.empty((0, 3), np.int32)]
+        convolved = {p.source for name in names for p in net.incoming[name] if isinstance(p, Conv)}
+        self.size = self.capacity = self.n_starts = 0
+        for i, name in enumerate(names):
+            self._set(i, at=self.size, size=net[name].size)
+            if i != _INPUT:
+                self.size += net[name].size
+                self._add_layer(net, i)
+            if name in convolved:
+                self._add_listing(net, i)
+        weights = np.concatenate(self.weights, out=aligned((sum(map(len, self.weights)),), np.int16))
+        self.code = _Code(self.rows, np.array(self.tasks, _TASK), np.hstack(self.tables), weights, np.vstack(self.runs))
+
+    def run(self, given: Array, n_steps: int, recruit: Callable[[Callable[[], None]], Any] | None) -> dict[str, Array]:
+        """Return each layer's (samples, steps, size) activity. `recruit` may set further threads to the work."""
+        lists = ((self.n_starts, np.int32), (self.capacity, np.int32), (self.capacity, np.int16))
+        activity = np.empty((len(given), n_steps * self.size), np.uint8)
+        scratch = (np.empty(n_steps * n, dtype) for n, dtype in lists)
+        work = _Work._make([given.astype(np.int32, copy=False), activity, *scratch, np.zeros(16, np.int64)])
+
+        def take_tasks() -> None:
+            width = self.code.table.shape[1]
+            _run(
+                self.code,
+                work,
+                n_steps,
+                np.zeros(width, np.int32),
+                np.empty(width, np.int32),
+                np.empty((3, width), "f4"),
+            )
+
+        if recruit:
+            recruit(take_tasks)
+        take_tasks()
+        return {
+            name: activity[:, at * n_steps : (at + size) * n_steps].reshape(len(given), n_steps, size)
+            for name, (at, size, *_) in zip(self.names[1:], self.rows[1:].tolist(), strict=True)
+        }
+
+    def _set(self, i: int, **fields: Any) -> None:
+        for key, value in fields.items():
+            self.rows[key][i] = value
+
+    def _add_layer(self, net: Network, i: int) -> None:
+        population, (p, *pair) = net.neurons[self.names[i]], net.incoming[self.names[i]]
+        self._set(i, source=self.names.index(p.source), **neurons.rule(population, integer=True)._asdict())
+        if isinstance(p, Conv):
+            gather = gather_of(net, p)
+            (n_pixels, n_runs, _), n_blocks = gather.runs.shape, len(gather.blocks)
+            value = 1 if self.rows["levels"][self.names.index(p.source)] else net.ranges[p.source].magnitude
+            self._set(i, weights=sum(map(len, self.weights)), block_size=gather.blocks[0].size, lanes=gather.lanes)
+            self._set(i, runs=sum(map(len, self.runs)), n_runs=n_runs, burst=gather.burst(value), scale=gather.scale)
+            self.weights.append(np.pad(gather.blocks.ravel(), (0, -gather.blocks.size % 32)))
+            self.runs.append(gather.runs.reshape(-1, 3))
+        else:
+            n_pixels, n_blocks, scales = population.shape[1], 1, [q.weight.item() << q.exponent for q in (p, *pair)]
+            self._set(i, other=self.names.index(pair[0].source), scale=scales[0], other_scale=scales[1])
+            self._set(i, lanes=population.size // n_pixels)
+        channels = population.size // n_pixels  # of a pixel, which may stand for several
+        self._set(i, column=sum(table.shape[1] for table in self.tables), channels=channels)
+        together = max(_TOGETHER // channels, 1) if channels == self.rows["lanes"][i] else 1
+        self._set(i, together=together)
+        pixel = neurons.table(population, integer=True, block=1)[:, : population.shape[0]]
+        self.tables.append(np.tile(pixel, -(-max(together * channels, self.rows["lanes"][i]) // pixel.shape[1])))
+        bounds = np.unique(np.linspace(0, n_pixels, -(-_PARTS // n_blocks) + 1).astype(int)).tolist()
+        self._add_phase(i, [(block, *part) for block in range(n_blocks) for part in itertools.pairwise(bounds)])
+
+    def _add_listing(self, net: Network, i: int) -> None:
+        (_, height, width), high = net[self.names[i]].shape, int(net.ranges[self.names[i]].high)
+        levels = max(high, 1) if high <= _REPEATS and i != _INPUT else 0
+        capacity = net[self.names[i]].size * max(levels, 1) + 8
+        self._set(
+            i, pixels=height * width, levels=levels, events=self.capacity, capacity=capacity, starts=self.n_starts
+        )
+        self.capacity, self.n_starts = self.capacity + capacity, self.n_starts + height * width + 1
+        self._add_phase(i, [(_LISTING, first, 4) for first in range(4)])
+
+    def _add_phase(self, i: int, tasks: Sequence[tuple[int, int, int]]) -> None:
+        """Add tasks that may run together, once all earlier ones are done."""
+        self.tasks += [(i, len(self.tasks), *task) for task in tasks]
+
+
+@kernel(_nrt=False)
+def _run(code: _Code, work: _Work, n_steps: int, total: Array, drive: Array, state: Array) -> None:
+    n_tasks = len(code.tasks)
+    while True:
+        sample, k = divmod(add_atomically(work.counts, 0), n_tasks)
+        is_over = sample >= len(work.given)
+        while load_atomically(work.counts, 8) < (
+            len(work.given) * n_tasks if is_over else sample * n_tasks + code.tasks[k].after
+        ):
+            pass
+        if is_over:
+            return
+        if code.tasks[k].block == _LISTING:
+            _list(code, code.tasks[k], work, sample, n_steps)
+        else:
+            _fire(code, code.tasks[k], work, sample, n_steps, total, drive, state)
+        add_atomically(work.counts, 8)
+
+
+@njit(inline="always")
+def _step_of(p: Array, activity: Array, n_steps: int, t: int) -> Array:
+    return activity[p["at"] * n_steps + t * p["size"] :][: p["size"]]
+
+
+@njit(inline="always")
+def _lists(p: Array, work: _Work, n_steps: int, t: int) -> tuple[Array, Array, Array]:
+    at, first = p["events"] * n_steps + t * p["capacity"], p["starts"] * n_steps + t * (p["pixels"] + 1)
+    return work.starts[first : first + p["pixels"] + 1], work.events[at:], work.values[at:]
+
+
+@njit(_nrt=False)
+def _list(code: _Code, task: Array, work: _Work, sample: int, n_steps: int) -> None:
+    p, is_input = code.populations[task["population"]], task["population"] == _INPUT
+    for t in range(task["first"], work.given.shape[1] if is_input else n_steps, task["last"]):
+        starts, events, values = _lists(p, work, n_steps, t)
+        if is_input:
+            list_events(work.given[sample, t], 1, starts, events, values, 0)
+        elif p["levels"]:
+            list_events(_step_of(p, work.activity[sample], n_steps, t), p["levels"], starts, events, None, 0)
+        else:
+            list_events(_step_of(p, work.activity[sample], n_steps, t), 1, starts, events, values, 0)
+
+
+@njit(_nrt=False)
+def _fire(
+    code: _Code, task: Array, work: _Work, sample: int, n_steps: int, total: Array, drive: Array, state: Array
+) -> None:
+    """Take one block of channels of some pixels through all the steps."""
+    p, activity = code.populations[task["population"]], work.activity[sample]
+    source, other, skipped = code.populations[p["source"]], code.populations[p["other"]], task["block"] * p["lanes"]
+    rule = neurons.Rule(1, p["graded"], p["rectify"], p["has_current"], p["subtracts"], p["refractory"])
+    lanes, column = p["lanes"], p["column"] + skipped
+    weights, scale = code.weights[p["weights"] + task["block"] * p["block_size"] :], np.int32(p["scale"])
+    touched = 0  # memory gives a large block far sooner in order than as spikes ask for it
+    for i in range(0, p["block_size"] if p["block_size"] > 2**15 else 0, 32):
+        touched |= weights[i]
+    drive[0] = touched
+    for first in range(task["first"], task["last"], p["together"]):
+        count, at = min(p["together"], task["last"] - first), first * p["channels"] + skipped
+        n = count * min(lanes, p["channels"] - skipped)
+        for row in range(3 if rule.has_current or rule.refractory else 1):
+            for i in range(np.uint64(n)):
+                state[row, np.uint64(column) + i] = 0
+        for t in range(n_steps):
+            if not p["n_runs"]:
+                a, b = _step_of(source, activity, n_steps, t)[at:], _step_of(other, activity, n_steps, t)[at:]
+                other_scale = np.int32(p["other_scale"])
+                for i in range(n):
+                    drive[i] = a[i] * scale + b[i] * other_scale
+            elif p["source"] != _INPUT or t < work.given.shape[1]:  # a constant input's drive is kept
+                starts, events, values = _lists(source, work, n_steps, t)
+                for k in range(count):
+                    runs = code.runs[p["runs"] + (first + k) * p["n_runs"] :][: p["n_runs"]]
+                    if source["levels"]:
+                        accumulate(total[k * lanes :], weights, lanes, runs, starts, events, None, p["burst"])
+                    else:
+                        accumulate(total[k * lanes :], weights, lanes, runs, starts, events, values, p["burst"])
+                for i in range(count * lanes):
+                    drive[i], total[i] = total[i] * scale, 0
+            neurons.update(rule, code.table, column, state, drive, _step_of(p, activity, n_steps, t)[at:], 0, n)

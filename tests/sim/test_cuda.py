@@ -1,0 +1,26 @@
+"""The GPU's code runs on the CPU too, so only its last step waits for a GPU."""
+
+import networks
+import pytest
+import torch
+
+import spikerig
+from spikerig.sim.suite import qualify
+
+pytestmark = pytest.mark.parametrize(
+    "target",
+    ["cuda:cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))],
+)
+
+
+def test_it_qualifies(target):
+    report = qualify(target)
+    assert report.conforms, report
+    assert len(report.results) > 25
+
+
+@pytest.mark.parametrize(("join", "kind"), [("add", "if"), ("iand", "lif")])
+def test_a_sew_net_is_exact_even_with_tf32(target, join, kind, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    net = networks.sew(join, kind, "sew-small", width=16).integer_network()
+    assert spikerig.conform(net, networks.images((2, 7, 10)), target, voltages=True).conforms

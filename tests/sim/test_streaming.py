@@ -1,0 +1,69 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+from networks import chain, spikes
+from PIL import Image
+
+import spikerig
+from spikerig import LIF, Dense, Input, InputError, Network, Recording
+from spikerig.host.data import load_data
+from spikerig.models import files
+from spikerig.models.pool import configure, pool
+from spikerig.sim import streaming
+from spikerig.sim.recording import read_arrays
+
+
+@pytest.mark.parametrize("piece", [3000, 60_000], ids=["steps", "samples"])
+@pytest.mark.parametrize(
+    "net", [chain(delay=2, current_decay=0.5), pool(6, configure(neurons=20), plastic=True)], ids=repr
+)
+def test_a_recording_made_in_pieces_is_the_whole_one(tmp_path, monkeypatch, net, piece):
+    monkeypatch.setattr(streaming, "PIECE", piece)
+    x = spikes(net, 9, 70)
+    assert len(list(spikerig.stream(net, x, record="all", voltages=True))) > 2
+    totals = streaming.Job(net, x, record="all", voltages=True).totals(tmp_path / "pieces.npz")
+    (whole := spikerig.run(net, x, record="all", voltages=True)).save(tmp_path / "whole.npz")
+    np.testing.assert_equal(dict(np.load(tmp_path / "pieces.npz")), dict(np.load(tmp_path / "whole.npz")))
+    assert Recording.load(tmp_path / "pieces.npz").hashes == whole.hashes
+    assert np.array_equal(totals, whole.output.sum(axis=1))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_ten_times_the_recording_takes_no_more_memory(tmp_path, monkeypatch, axis):
+    monkeypatch.setattr(streaming, "PIECE", 2**20)
+    net, peaks = Network({"in": Input(1), "out": LIF(1000)}, [Dense("in", "out", np.ones((1000, 1)))], "out"), []
+    for scale in (1, 1, 10):
+        x = np.ones([(40 * scale, 100, 1), (1, 4000 * scale, 1)][axis], np.uint8)
+        tracemalloc.start()
+        streaming.Job(net, x).totals(tmp_path / "y.npz")
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < 1.5 * peaks[1] < 20e6
+
+
+def test_a_recording_that_would_fill_the_disk_is_refused_at_once(tmp_path):
+    net = Network({"in": Input(1), "out": LIF(10**6)}, [], "out", steps=10**9)
+    with pytest.raises(InputError, match="GB are free there"):
+        streaming.Job(net, np.ones((1, 1))).totals(tmp_path / "y.npz")
+
+
+def test_large_data_is_paged_from_disk(tmp_path, monkeypatch):
+    x = np.asfortranarray(np.random.default_rng(0).integers(0, 255, (20, 6, 5, 3), np.uint8))
+    np.savez_compressed(tmp_path / "d.npz", x=x, y=np.arange(20) % 2)
+    np.save(tmp_path / "x.npy", x)
+    for i, image in enumerate(x):
+        (folder := tmp_path / "images" / str(i % 2)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / f"{i}.png")
+
+    def read():
+        return [
+            read_arrays(tmp_path / "x.npy"),
+            *(load_data(str(tmp_path / name)).train.x for name in ("d.npz", "images")),
+        ]
+
+    in_memory = read()
+    monkeypatch.setattr(files, "IN_MEMORY", 100)
+    for paged, expected in zip(read(), in_memory, strict=True):
+        assert isinstance(paged.base, np.memmap)
+        assert np.array_equal(paged, expected)
