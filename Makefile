@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+PARSERS := snn uai alist frames rig recording spikes table
+SECONDS ?= 180
+CIFAR100 ?= cifar100
 
-.PHONY: install demo test lint fuzz bench
+.PHONY: install demo test lint fuzz fuzz-parsers bench gpu
 
 install: $(INSTALLED)
 
@@ -26,6 +29,16 @@ lint: install
 fuzz: install
 	SPIKERIG_FUZZ=1000 $(BIN)/python -m pytest tests/sim/test_random_networks.py --capture=no
 
+fuzz-parsers: install
+	$(BIN)/python -m pip install --quiet atheris
+	for name in $(PARSERS); do $(BIN)/python tests/parsers.py $$name -max_total_time=$(SECONDS) || exit; done
+
 bench: install
-	$(BIN)/python benchmarks/inference.py
-	$(BIN)/python benchmarks/xor.py
+	for name in inference training cuba pool xor commands closed_loop; do $(BIN)/python benchmarks/$$name.py || exit; done
+
+gpu: install
+	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "torch finds no GPU"'
+	$(BIN)/python -m pytest -k cuda
+	$(BIN)/python benchmarks/training.py --gpu
+	$(BIN)/spikerig train --data $(CIFAR100) --preset paper --out runs/paper
+	$(BIN)/spikerig conform runs/paper --against cuda,torch --data $(CIFAR100)

@@ -12,7 +12,7 @@ from sklearn import datasets
 from timing import Row, main, seconds
 
 import spikerig
-from spikerig.features import SpikingPool
+from spikerig.features import EchoStateReservoir, SpikingPool
 from spikerig.host.plasticity import extraction
 from spikerig.host.plasticity.paper import clusters
 from spikerig.models.pool import PRESETS, pool
@@ -50,6 +50,17 @@ def rows():
     yield Row(
         "STDP pool, the paper's 90 samples", seconds(lambda: spikerig.run(net, x)), "NEST", min(t for _, t in runs)
     )
+    table = np.random.default_rng(0).normal(size=(200, 8))
+    extractor = EchoStateReservoir().fit(table)
+    held = np.repeat(
+        extractor.scaler_.transform(table)[:, None], 60, axis=1
+    )  # steps, which leave it less settled than ours
+    if not np.allclose(extractor.reservoir_.run(held)[:, -1], extractor.transform(table), atol=1e-4):
+        raise SystemExit("The reservoir and reservoirpy differ.")
+    ours, theirs = (
+        seconds(job) for job in (lambda: extractor.transform(table), lambda: extractor.reservoir_.run(held))
+    )
+    yield Row("A reservoir's states for 200 rows", ours, "reservoirpy", theirs)
     for n in (1000, 10_000, 100_000):
         table = np.random.default_rng(0).normal(size=(n, 8))
         extractor = SpikingPool().fit(table)

@@ -9,6 +9,7 @@ import time
 
 import brian2 as b2
 import numpy as np
+from timing import Row, main
 
 import spikerig
 from spikerig.logic import gate, spike_trains
@@ -48,6 +49,5 @@ with tempfile.TemporaryDirectory() as folder:
 
 if not np.array_equal(fired, np.flatnonzero(output)):
     raise SystemExit("The engine and Brian2 differ.")
-engine, peer = statistics.median(ours[1:]), statistics.median(theirs[1:])
-print(f"XOR for 100 s, with {len(fired):,} equal spikes")
-print(f"Engine {engine * 1e3:.1f} ms, Brian2 {peer * 1e3:.0f} ms: {peer / engine:.1f}x")
+job = f"The gates paper's XOR for 100 s, {len(fired):,} spikes"
+main(lambda: [Row(job, statistics.median(ours[1:]), "Brian2, C++ standalone", statistics.median(theirs[1:]))])

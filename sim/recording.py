@@ -146,9 +146,19 @@ def read_arrays(path: str | os.PathLike[str]) -> Array | dict[str, Array]:
             return np.asarray(mapped) if mapped.nbytes > files.IN_MEMORY else np.array(mapped)
         with zipfile.ZipFile(path) as npz:
             return {member.filename.removesuffix(".npy"): _unpack(npz, member) for member in npz.infolist()}
-    except InputError:
+    except (InputError, PermissionError):
         raise
-    except (ValueError, EOFError, RuntimeError, TypeError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error):
+    except (
+        ValueError,
+        EOFError,
+        OSError,
+        RuntimeError,
+        TypeError,
+        SyntaxError,
+        TokenError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ):
         raise InputError(f"{path} is truncated, holds pickled objects, or is not a NumPy file.") from None
 
 

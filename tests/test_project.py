@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -9,8 +10,10 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import typer
 
 import spikerig
+from spikerig.host.cli import app
 from spikerig.sim.backend import find_backend
 from spikerig.sim.suite import feature_table
 
@@ -74,13 +77,81 @@ def test_the_plug_in_is_found_by_its_entry_point_and_qualifies(tmp_path):
     assert done.stdout.count("spike-exact") >= 30
 
 
-@pytest.mark.parametrize("page", ["semantics.md", "conformance.md", "logic.md"])
+@pytest.mark.parametrize("page", ["semantics", "conformance", "logic", "features", "evolution"])
 def test_a_pages_python_runs(page, tmp_path, monkeypatch, needs):
     needs("nest")
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {})
+
+
+def commands(page):
+    blocks = re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)
+    lines = "".join(blocks).replace("\\\n", " ").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("spikerig ")]
+
+
+def test_the_readmes_commands_run(cli, tmp_path, monkeypatch, needs):
+    needs("nest")
+    monkeypatch.chdir(tmp_path)
+    assert [cli(*words).code for words in commands(ROOT / "README.md")] == [0] * 5
+
+
+def test_every_command_in_the_docs_parses():
+    every = [words for page in (ROOT / "docs").glob("*.md") for words in commands(page)]
+    assert len(every) > 30
+    for words in every:
+        command = typer.main.get_command(app)
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        command.make_context(command.name, words)
+
+
+def test_every_command_answers_a_mistake_in_json(cli):
+    root = typer.main.get_command(app).commands
+    for words in (
+        [name, *sub] for name in root for sub in [[key] for key in getattr(root[name], "commands", ())] or [[]]
+    ):
+        answer = cli(*words, "--no-such-option")
+        assert (answer.code, list(answer.data)) == (2, ["error"]), words
+
+
+def test_running_a_file_imports_no_heavy_library(run_folder, tmp_path):
+    (tmp_path / "t.csv").write_text("a,b\n" + "1,x\n2,y\n" * 5)
+    script = f"""
+import sys
+from typer.testing import CliRunner
+from spikerig.host.cli import app
+assert "numpy" not in sys.modules
+run, data = {str(run_folder)!r}, ("--data", "digits")
+for words in (
+    ("deploy", run, "--target", "engine", *data),
+    ("inspect", run),
+    ("evolve", run + "/float.snn", *data, "--generations", "1", "--members", "4", "--out", "run"),
+    ("features", "t.csv", "--label", "b"),
+):
+    assert CliRunner().invoke(app, words).exit_code == 0
+assert not {{"torch", "brian2", "nest"}} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+def test_kernels_are_shared_by_parallel_runs_and_need_no_writable_folder(tmp_path):
+    (tmp_path / "k.py").write_text(
+        "from spikerig.models.jit import kernel\n@kernel()\ndef twice(x):\n    return x + x\n"
+    )
+
+    def start(value, **environment):
+        script = f"import k; assert k.twice({value}) == 2 * {value}; print(len(k.twice.stats.cache_hits))"
+        options = {"cwd": tmp_path, "env": os.environ | environment, "stdout": subprocess.PIPE, "text": True}
+        return subprocess.Popen([sys.executable, "-c", script], **options)
+
+    for hits in "01":
+        assert [run.communicate()[0].strip() for run in [start(x) for x in (1, 1.5, 2j)]] == [hits] * 3
+    shutil.rmtree(tmp_path / "__pycache__")
+    (blocked := tmp_path / "__pycache__").touch()  # not even root can make a folder there
+    assert start(1, HOME=str(blocked), XDG_CACHE_HOME=str(blocked)).communicate()[0].strip() == "0"
 
 
 def test_the_table_of_backends_is_the_codes():
@@ -90,7 +161,7 @@ def test_the_table_of_backends_is_the_codes():
 
 
 def test_every_link_between_pages_leads_somewhere():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    pages = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
     links = [page.parent / link for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
     assert links
     assert [link for link in links if not link.exists()] == []

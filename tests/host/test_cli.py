@@ -188,7 +188,7 @@ def test_running_a_file_imports_no_framework(files):
 def test_doctor_tries_each_backend_and_names_a_missing_one(cli, monkeypatch):
     monkeypatch.setattr("spikerig.sim.oracles.nest.find_spec", lambda name: None)
     targets = cli("doctor", "--setup", "lava").data["targets"]
-    assert [name for name, finding in targets.items() if not finding["available"]] == ["nest"]
+    assert {name for name, finding in targets.items() if not finding["available"]} - {"cuda"} == {"loihi", "nest"}
     assert "pip install" in targets["nest"]["detail"]
 
 

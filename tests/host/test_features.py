@@ -102,7 +102,7 @@ def test_both_readouts_find_the_same_weights():
     ("estimator", "message"),
     [
         (SpikingPool(gain=0.01, bias=-1000), "silent.*raise"),
-        (SpikingPool(weight=20, limit=40), "saturates.*lower"),
+        (SpikingPool(False, weight=8), "saturates.*lower"),
         (EchoStateReservoir(spectral_radius=5), "does not settle"),
         (EchoStateReservoir(target="lava"), "no spikes"),
     ],

@@ -171,7 +171,7 @@ def test_options_come_from_the_line_then_the_file_then_the_preset(cli, tmp_path,
     assert (record.config.width, record.config.neuron, record.config.surrogate) == (4, "lif", "sigmoid")
     keys = ("epochs", "batch_size", "flip", "optimizer", "mixup", "time_weights")
     assert [record.settings["training"][key] for key in keys] == [4, 16, False, "sgd", 0.2, [1, 1, 2, 3]]
-    for line, cause in ("epoch = 3", "Is it 'epochs'"), ("epochs = 2.5", "2.5"), ("epochs = ", "TOML"):
+    for line, cause in ("epoch = 3", "Is it 'epochs'"), ("epochs = 2.5", "--epochs"), ("epochs = ", "TOML"):
         config.write_text(line)
         answer = cli("train", "--config", config, "--data", "digits", "--out", tmp_path / "b")
         assert (answer.code, cause in answer.data["error"]) == (2, True)

@@ -20,7 +20,8 @@ def test_it_qualifies(target):
 
 
 @pytest.mark.parametrize(("join", "kind"), [("add", "if"), ("iand", "lif")])
-def test_a_sew_net_is_exact_even_with_tf32(target, join, kind, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+def test_a_sew_net_is_exact_even_with_coarse_products(target, join, kind, request):
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("medium")
     net = networks.sew(join, kind, "sew-small", width=16).integer_network()
     assert spikerig.conform(net, networks.images((2, 7, 10)), target, voltages=True).conforms

@@ -14,7 +14,7 @@ from spikerig.sim import streaming
 from spikerig.sim.recording import read_arrays
 
 
-@pytest.mark.parametrize("piece", [3000, 60_000], ids=["steps", "samples"])
+@pytest.mark.parametrize("piece", [3000, 30_000], ids=["steps", "samples"])
 @pytest.mark.parametrize(
     "net", [chain(delay=2, current_decay=0.5), pool(6, configure(neurons=20), plastic=True)], ids=repr
 )
@@ -39,7 +39,7 @@ def test_ten_times_the_recording_takes_no_more_memory(tmp_path, monkeypatch, axi
         streaming.Job(net, x).totals(tmp_path / "y.npz")
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[2] < 1.5 * peaks[1] < 20e6
+    assert peaks[2] < peaks[1] + 5e6 < 20e6  # where the recording grows by 36 MB
 
 
 def test_a_recording_that_would_fill_the_disk_is_refused_at_once(tmp_path):

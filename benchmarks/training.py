@@ -1,0 +1,101 @@
+"""Time a training step and a generation of CADE beside stock SpikingJelly, on the same model and images.
+
+Both sides step by SGD. With `--gpu`, it times `sew34` beside SpikingJelly's fastest setting under autocast.
+"""
+
+import contextlib
+import itertools
+import sys
+from functools import partial
+
+import numpy as np
+import torch
+from common import photographs, random_model
+from stock import LAYOUTS, Stock
+from timing import Row, main, seconds
+from torch import nn
+
+from spikerig.host.data import Split
+from spikerig.host.learning import cade, weight_search
+from spikerig.host.learning.recipe import Recipe
+from spikerig.host.learning.scoring import score
+from spikerig.host.learning.trainer import Trainer
+
+
+def ours_steps(model, split: Split, optimizer: str):
+    trainer = Trainer(model, split, np.arange(len(split.y)), Recipe(10**6, len(split.y), optimizer, label_smoothing=0))
+    return lambda: (trainer.learn(), float(trainer.total_loss))[1]
+
+
+def stock_steps(peer: Stock, split: Split):
+    device = peer.head.weight.device
+    x, y = (torch.tensor(array, device=device) for array in split)
+    optimizer = torch.optim.SGD(peer.parameters(), 1e-6, momentum=0.9, weight_decay=5e-4, nesterov=True)
+
+    def step() -> float:
+        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+            loss = nn.functional.cross_entropy(peer(x.float()), y)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step
+
+
+def fastest_on_gpu(model, split: Split) -> float:
+    """Try each of SpikingJelly's backends, compiled and not. One that is not installed is passed over."""
+    times = []
+    for backend, layout, compiled in itertools.product(("torch", "cupy", "triton"), LAYOUTS, (False, True)):
+        with contextlib.suppress(ImportError, NotImplementedError, RuntimeError):
+            peer = Stock(model, layout)
+            for node in peer.modules():
+                if hasattr(node, "backend"):
+                    node.backend = backend
+            if compiled:
+                peer.body.compile()
+            times.append(seconds(stock_steps(peer, split)))
+    return min(times)
+
+
+def steps(name: str, batch: int, device: str = "cpu"):
+    model, split = random_model(name).train().to(device), Split(photographs(batch), np.arange(batch) % 100)
+    peers, ours = [stock_steps(Stock(model, layout), split) for layout in LAYOUTS], ours_steps(model, split, "sgd")
+    if abs(ours() / peers[0]() - 1) > 0.01:
+        raise SystemExit(f"{name}: the first losses differ.")
+    theirs = fastest_on_gpu(model, split) if device == "cuda" else min(seconds(peer, at_least=1) for peer in peers)
+    yield Row(f"A training step of `{name}`, batch {batch}", seconds(ours, at_least=3), "SpikingJelly", theirs)
+    yield Row(
+        "and with Muon, the default, in place of SGD", seconds(ours_steps(model, split, "muon")), "SpikingJelly", theirs
+    )
+
+
+def generation(name: str, n_images: int, n_members: int = 4):
+    """The paper's code scores the parent and the trial. Ours also builds and quantises each trial, which is timed."""
+    model, split = random_model(name), Split(photographs(n_images), np.arange(n_images) % 100)
+    first = torch.cat([x.flatten() for x in model.state_dict().values() if x.is_floating_point()])
+    members = [first * (1 + 0.01 * torch.randn_like(first)) for _ in range(n_members)]
+
+    def fitness(member: torch.Tensor) -> float:
+        return -score(weight_search.load(model, member).integer_network(), split).loss
+
+    @torch.inference_mode()
+    def rescore(peer: Stock) -> None:
+        for x in torch.tensor(split.x).float().split(64):
+            peer(x)
+
+    theirs = 2 * n_members * min(seconds(partial(rescore, Stock(model, layout)), at_least=0) for layout in LAYOUTS)
+    settings = cade.Settings(99, mutation=(1e-5, 1e-9), crossover=(1e-5, 1e-9), tolerance=-1)
+    search = cade.evolve(members, fitness, settings, np.random.default_rng(0))
+    ours = seconds(lambda: next(search))
+    yield Row(f"A CADE generation of `{name}`, {n_members} members, {n_images:,} images", ours, "SpikingJelly", theirs)
+
+
+def rows():
+    yield from steps("sew-small", 64)
+    yield from steps("sew18", 64)
+    yield from generation("sew-small", 1000)
+
+
+if __name__ == "__main__":
+    main(partial(steps, "sew34", 128, "cuda") if "--gpu" in sys.argv else rows)
