@@ -113,7 +113,8 @@ def _generated(test: Split, port: Input, seed: int) -> Corrupted:
         for image, own in zip(images, seeds.tolist(), strict=True):
             np.random.seed(own)  # the library draws from NumPy's global generator, but for two corruptions
             x = corrupt(image, severity + 1, name, **{"seed": own} if name in ("impulse_noise", "glass_blur") else {})
-            made.append(np.atleast_3d(Image.fromarray(x).convert("L" if port.shape[0] == 1 else "RGB").resize(size)))
+            shrunk = Image.fromarray(x).convert("L" if port.shape[0] == 1 else "RGB").resize(size)
+            made.append(np.atleast_3d(np.asarray(shrunk)))
         return Split(_from_bytes(np.stack(made).transpose(0, 3, 1, 2), port), test.y)
 
     return corrupted

@@ -96,7 +96,7 @@ def _cells(path: Path) -> pd.DataFrame:
         cause = str(error).removeprefix("Error tokenizing data. C error: ").strip()
         raise InputError(f"{path} is not a well-formed table ({cause}).") from None
     cells = cells.apply(lambda column: column.str.strip()).set_axis(cells.index + 1)
-    return cells[(cells != "").any(axis=1)]
+    return pd.DataFrame(cells[(cells != "").any(axis=1)])
 
 
 def _delimiter(text: str) -> tuple[str, int]:
@@ -173,7 +173,8 @@ def _numbers(path: Path, columns: Mapping[str, pd.Series[str]], decimal: str | N
 
     values = frame.apply(convert).to_numpy()
     if (faults := np.argwhere(~np.isfinite(values))).size:
-        raise _not_a_number(path, frame, *faults[0], is_text=bool(np.isnan(values[:, faults[0, 1]]).all()))
+        row, column = faults[0]
+        raise _not_a_number(path, frame, row, column, is_text=bool(np.isnan(values[:, column]).all()))
     return values
 
 

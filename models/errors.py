@@ -1,6 +1,6 @@
 """The errors that a user can meet. Each names its cause and, where there is one, the fix."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 
 
 class SpikerigError(Exception):
@@ -23,7 +23,7 @@ class TargetError(SpikerigError, RuntimeError):
     exit_code = 3
 
 
-def check_choice(what: str, name: object, choices: Iterable[str]) -> None:
+def check_choice(what: str, name: str, choices: Collection[str]) -> None:
     """Refuse a name that is not among the choices, and list those."""
     if name not in choices:
         raise InputError(f"There is no {what} '{name}'. There are: {', '.join(choices)}.")

@@ -7,23 +7,23 @@ import hashlib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeAlias, cast
 
 from filelock import FileLock
 from numba import njit
 from numba.core.caching import FunctionCache
 
-F = TypeVar("F", bound=Callable[..., Any])
+Function: TypeAlias = Callable[..., Any]
 
 
-def kernel(**options: Any) -> Callable[[F], F]:
+def kernel(**options: Any) -> Callable[[Function], Function]:
     """Do as `njit(cache=True, nogil=True)`. Where no folder can be written to, each process compiles for itself."""
 
-    def compile_lazily(function: F) -> F:
+    def compile_lazily(function: Function) -> Function:
         compiled = njit(nogil=True, **options)(function)
         with contextlib.suppress(RuntimeError):  # neither the package's folder nor the user's cache is writable
             compiled._cache = _SharedCache(function)
-        return cast(F, compiled)
+        return cast(Function, compiled)
 
     return compile_lazily
 

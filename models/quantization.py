@@ -210,7 +210,7 @@ class _Layer:
         return min(limits, default=math.inf if any(self.peaks) else 1.0)
 
     def _round_weights(self, gain: float) -> list[Projection]:
-        rounded = []
+        rounded: list[Projection] = []
         for projection, unit, peak in zip(self.incoming, self.units, self.peaks, strict=True):
             if isinstance(projection, STDP):
                 rounded.append(_round_plastic(projection, unit * gain))

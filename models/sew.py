@@ -86,7 +86,7 @@ class Layer(nn.Module):
             drive = nn.functional.linear(images[:, ::stride, ::stride], weight.flatten(1))
         else:
             drive = nn.functional.conv2d(images.permute(0, 3, 1, 2), weight, None, stride, 1).permute(0, 2, 3, 1)
-        return drive.unflatten(0, (len(x), -1))
+        return drive.view(len(x), -1, *drive.shape[1:])
 
     @torch.no_grad()
     def adopt(self, net: Network) -> None:
@@ -146,10 +146,10 @@ class Block(nn.Module):
             x = layer(x, chip)
         if self.join == "add" and chip is None:
             return cast(Tensor, self.branch[-1](x, chip, shortcut))
-        x = self.branch[-1](x, chip)
+        branch: Tensor = self.branch[-1](x, chip)
         if self.join == "add":
-            return x + shortcut
-        return (x if self.join == "and" else 1 - x) * shortcut
+            return branch + shortcut
+        return (branch if self.join == "and" else 1 - branch) * shortcut
 
     def lower(self, source: str, graph: _Graph) -> str:
         """Add this block to a float network, and return the name of its join."""

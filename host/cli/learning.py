@@ -111,7 +111,7 @@ def evolve(
         from spikerig.host.runs import Run
 
         sources.check_outputs([report], [source, data, config])
-        settings, plan = (filled(kind, context, _EVOLUTIONS) for kind in (cade.Settings, evolution.Plan))
+        settings, plan = filled(cade.Settings, context, _EVOLUTIONS), filled(evolution.Plan, context, _EVOLUTIONS)
         parent = sources.read_network(source, None, None) if source.is_file() else Run.open(source)
         with cluster.joined():
             outcome = evolution.evolve(parent, out, settings, plan, data, overwrite)

@@ -17,7 +17,7 @@ def augment(x: Tensor, y: Tensor, recipe: Recipe, n_classes: int) -> tuple[Tenso
         from torchvision.transforms import v2
 
         policy = v2.AutoAugment(v2.AutoAugmentPolicy.CIFAR10, fill=128)
-        x = torch.cat([policy(group) for group in x.split(_ALIKE)])  # type: ignore[no-untyped-call]
+        x = torch.cat([policy(group) for group in x.split(_ALIKE)])
     if recipe.mixup:
         share = float(torch.distributions.Beta(recipe.mixup, recipe.mixup).sample())
         x, y = (z.float().roll(1, 0).lerp(z.float(), share) for z in (x, torch.nn.functional.one_hot(y, n_classes)))

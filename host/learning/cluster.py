@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
+from spikerig.models.errors import SpikerigError
+
 T = TypeVar("T")
 
 
@@ -58,4 +60,11 @@ def gather(part: T) -> list[T]:
 
 def from_first(read: Callable[[], T]) -> T:
     """Let the first process alone do something, such as read its own disk, and give everyone the result."""
-    return cast(T, gather(None if rank() else read())[0])
+    result: Any = None
+    try:
+        result = None if rank() else read()
+    except SpikerigError as error:  # the others must hear of it, or they would wait for ever
+        result = error
+    if isinstance(result := gather(result)[0], SpikerigError):
+        raise result
+    return cast(T, result)

@@ -67,7 +67,7 @@ class Trainer:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=is_mixed):
             loss = self._loss(self.replica(x, by_step=True).float(), y)
         self.model.zero_grad()
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         for group, peak in self.rates:
             group["lr"] = peak * self._share_of_rate()
         for optimizer in self.optimizers:

@@ -119,6 +119,8 @@ def _stages(data: Dataset, config: SewConfig, recipe: Recipe) -> list[_Stage]:
         first, is_known = [], Run.open(recipe.pretrain).record.data_digest == data.digest()
     elif recipe.pretrain:
         other = load_data(recipe.pretrain, data.train.x.shape[-3:])
+        if _suit(other, config, recipe)[0] != config:
+            raise InputError(f"The frames of {recipe.pretrain} and those to fine-tune on differ in their steps.")
         first, is_known = [_Stage("pre-training", other, recipe)], other.digest() == data.digest()
     else:
         first = [] if recipe.population in ("last", "epochs") else [_Stage("training", data, recipe)]

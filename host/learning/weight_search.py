@@ -19,7 +19,7 @@ def first_members(run: Run) -> list[Tensor]:
 def load(model: SewResNet, member: Tensor) -> SewResNet:
     """Give a model a member's values, with the variances kept positive."""
     tensors = _evolving(model)
-    parts = member.cpu().split([x.numel() for x in tensors.values()])  # type: ignore[no-untyped-call]
+    parts = member.cpu().split([x.numel() for x in tensors.values()])
     for (key, x), part in zip(tensors.items(), parts, strict=True):
         x.copy_((part.abs() if key.endswith("running_var") else part).view(x.shape))
     return model

@@ -66,11 +66,11 @@ def reproduce(n_seeds: int = 10, seed: int = 0) -> Reproduction:
 
 def _trial(seed: int) -> tuple[dict[str, Measures], dict[str, Array]]:
     rows, labels = clusters(seed)
-    extractors = {"raw": "passthrough"} | {method: transformer(method, "paper", seed) for method in METHODS}
-    features = {"raw": rows} | {method: extractors[method].fit_transform(rows) for method in METHODS}  # type: ignore[attr-defined]
+    extractors = {method: transformer(method, "paper", seed) for method in METHODS}
+    features = {"raw": rows} | {method: extractors[method].fit_transform(rows) for method in METHODS}
     measured = {
         method: Measures(
-            float(measures.held_out_hits(extractors[method], rows, labels, seed).mean()),
+            float(measures.held_out_hits(extractors.get(method, "passthrough"), rows, labels, seed).mean()),
             measures.overlap(measures.andrews_bands(x, labels)),
             measures.synchrony(x),
             measures.n_maxima(x),

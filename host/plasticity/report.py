@@ -39,8 +39,10 @@ def findings(result: Extraction, method: str, target: str) -> list[Section]:
         )
         if method == "stdp":
             text += " The chip's rule has 7-bit traces, rounds at random, and sees a target's spike with no delay."
-        rows = [(name, f"{before:.5g}", f"{after:.5g}") for name, before, after in rounding.settings]
-        sections.append(Section("What the chip rounds", text, Table(["Setting", ">Asked for", ">On the chip"], rows)))
+        changes = [(name, f"{before:.5g}", f"{after:.5g}") for name, before, after in rounding.settings]
+        sections.append(
+            Section("What the chip rounds", text, Table(["Setting", ">Asked for", ">On the chip"], changes))
+        )
     if differing := result.differing_rows:
         text = f"{len(differing):,} rows differ from the engine's, and the first is data row {differing[0] + 1}."
         sections.append(Section(f"On {target}", text))

@@ -100,7 +100,7 @@ class EchoStateReservoir(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
             states[moving[is_settled]] = state[is_settled]
             moving, state, drive = moving[~is_settled], state[~is_settled], drive[~is_settled]
             if not len(moving):
-                return states
+                return np.asarray(states)
         raise InputError("The reservoir does not settle, so it has no features: lower its spectral radius or sigma.")
 
     def _check_settings(self) -> None:

@@ -162,7 +162,7 @@ def _pair(tracer: Tracer, a: Tensor, b: Tensor) -> tuple[Value, Value]:
     if first.signal.size != second.signal.size:
         raise UnsupportedError(f"it broadcasts layers of shapes {first.signal.shape} and {second.signal.shape}")
     second = _rows(tracer, b, len(first.signal.shape))
-    moments = torch.broadcast_tensors(first.moments, second.moments)  # type: ignore[no-untyped-call]
+    moments = torch.broadcast_tensors(first.moments, second.moments)
     if (moments[0] % MAX_BATCH != moments[1] % MAX_BATCH).any():
         raise LayoutError("it combines different samples")
     return Value(first.signal, moments[0]), Value(second.signal, moments[1])

@@ -62,7 +62,7 @@ def gradient_of(steps: int, decay: float, sigmoid: bool, drive: Tensor, of_spike
         else:
             slope = ATAN_ALPHA / 2 / (1 + (math.pi * ATAN_ALPHA / 2 * (v - 1)) ** 2)
         of_v.insert(0, of_spikes[t] * slope + of_v[0] * decay * (v < 1))
-    return torch.stack(of_v[:-1] if len(drive) > 1 else [sum(of_v)]).to(drive.dtype)
+    return torch.stack(of_v[:-1] if len(drive) > 1 else [torch.stack(of_v[:-1]).sum(0)]).to(drive.dtype)
 
 
 def _charged(steps: int, decay: float, drive: Tensor) -> list[Tensor]:

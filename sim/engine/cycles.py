@@ -90,7 +90,7 @@ class Group:
     def at_rest(self, n_samples: int) -> Running:
         """Return the state from which a batch starts."""
         return Running(
-            events.State.at_rest(self.cycle, n_samples), self.plasticity and self.plasticity.at_rest(n_samples)
+            events.State.at_rest(self.cycle, n_samples), self.plasticity.at_rest(n_samples) if self.plasticity else None
         )
 
     def advance(

@@ -200,12 +200,12 @@ def _fire(cycle: Cycle, k: int, state: State, sample: int, active: Array) -> int
                 active[n] = at + i
                 n += np.uint64((v[at + i] > table[THRESHOLD, column + i]) & (holds[at + i] == 0))
         else:  # for so few, a branch that is seldom taken is cheaper
-            i = np.uint64(0)
+            place = np.uint64(0)
             for _ in range(n_over):
-                while not v[at + i] > table[THRESHOLD, column + i]:
-                    i += np.uint64(1)
-                active[n] = at + i
-                n, i = n + np.uint64(holds[at + i] == 0), i + np.uint64(1)
+                while not v[at + place] > table[THRESHOLD, column + place]:
+                    place += np.uint64(1)
+                active[n] = at + place
+                n, place = n + np.uint64(holds[at + place] == 0), place + np.uint64(1)
     held, n_held = state.held[sample], np.uint64(0)
     for j in range(state.n_held[sample, k]):
         i = held[first + j]

@@ -103,7 +103,7 @@ class Simulation:
 
     def final_weights(self) -> dict[str, Array]:
         """End the run, and return what each plastic projection has learned."""
-        weights = {}
+        weights: dict[str, Array] = {}
         for group, (_, memory) in self.running.items():
             weights |= group.plasticity.final_weights(memory, self.now) if group.plasticity and memory else {}
         return weights

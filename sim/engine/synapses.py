@@ -165,7 +165,7 @@ def accumulate(
     """Add a block's row of weights to `total` for each event in an output pixel's runs, which are in order."""
     first, room = 0, burst
     for run in range(len(runs)):
-        start, end = np.int64(starts[runs[run, 0]]), np.int64(starts[runs[run, 1]])
+        start, end = starts[runs[run, 0]], starts[runs[run, 1]]
         while end - start > room:  # the 16-bit sums are full, so widen them
             _add(total, block, row_bytes, runs, starts, neurons, values, first, start + room)
             first = start = start + room
