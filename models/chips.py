@@ -14,7 +14,6 @@ from spikerig.models.ranges import DECAY_UNIT, Range
 # Loihi's LIF neuron, as Lava's fixed-point models have it.
 ACTIVATION_UNIT = 64  # the synaptic sum and the threshold are shifted left by 6
 WEIGHT_EXPONENT = 7  # that shift, and one more because signed weights are even
-MAX_WEIGHT_EXPONENT = WEIGHT_EXPONENT + 7
 BIAS_MANTISSA_MAX = 2**12 - 1
 BIAS_EXPONENT_MAX = 7
 BIAS_MAX = BIAS_MANTISSA_MAX << BIAS_EXPONENT_MAX

@@ -22,7 +22,7 @@ def test_a_damaged_file_is_read_or_refused(name, tmp_path):
     for valid in make(path):
         path.write_bytes(valid)
         read(path)
-        for _ in range(150):
+        for _ in range(3 if valid.startswith(b"\x89HDF") else 150):  # each of those takes a process
             path.write_bytes(damaged(valid, rng))
             try:
                 result = read(path)
@@ -30,6 +30,16 @@ def test_a_damaged_file_is_read_or_refused(name, tmp_path):
             except InputError:
                 refused += 1
     assert refused > 10
+
+
+def test_a_file_on_which_hdf5_loops_is_refused(tmp_path):
+    (make, read), path = PARSERS["spikes"], tmp_path / "input"
+    data = bytearray(make(path)[1])
+    at = data.index(b"GCOL") + 16
+    data[at : at + 16] = bytes(16)  # an object of the heap that has no size
+    path.write_bytes(data)
+    with pytest.raises(InputError, match="damaged"):
+        read(path)
 
 
 def places(node):

@@ -30,7 +30,6 @@ Arm = Annotated[bool, Option("--arm", help="Allow stimulation through real hardw
 NewLog = Annotated[Path | None, Option(help="A new file for the log. Default: mea-DATE-TIME.jsonl, here.")]
 RealTime = Annotated[bool, Option("--real-time", help="Run a rig without hardware by the wall clock too.")]
 LogFile = Annotated[Path, Argument(help="The log of mea calibrate, run or loop.")]
-Target = Annotated[str, Option(help="Where the network runs.")]
 
 
 @app.command()
@@ -141,7 +140,7 @@ def run(
 def loop(
     net: sources.Net,
     rig: RigName = "emulator",
-    target: Target = "engine",
+    target: sources.Target = "engine",
     seconds: Annotated[float, Option(help="How long to run, or less if the rig's recording ends.")] = 10,
     tick_ms: Annotated[float, Option(help="The time for one step of the network.")] = 1,
     log: NewLog = None,
@@ -171,7 +170,9 @@ def loop(
 
 
 @app.command()
-def replay(log: LogFile, target: Target = "engine", lava_python: LavaPython = None, as_json: Json = False) -> None:
+def replay(
+    log: LogFile, target: sources.Target = "engine", lava_python: LavaPython = None, as_json: Json = False
+) -> None:
     """Rerun a log's network or analysis on its spikes, and compare."""
     with command(as_json, lava_python) as output:
         from spikerig.host.mea.replay import replay as rerun

@@ -47,12 +47,15 @@ class Judge:
 
     def __post_init__(self) -> None:
         self.known = [Fitness(*row) for row in json.loads(self.journal.saved or b"[]")]
-        self.n_judged = 0
+        self.n_judged, self.by_network = 0, dict[str, Fitness]()
 
     def __call__(self, build: Callable[[], Network]) -> Fitness:
         """Return the fitness of the next network, which is built only if that is not known yet."""
         if self.n_judged == len(self.known):
-            self.known.append(self._measure(build()))
+            net = build()
+            if net.digest not in self.by_network:  # a cautious trial often rounds to its parent's network
+                self.by_network[net.digest] = self._measure(net)
+            self.known.append(self.by_network[net.digest])
             if self.journal.is_due:
                 self.save()
         self.n_judged += 1

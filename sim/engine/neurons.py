@@ -13,7 +13,9 @@ from numba import njit
 
 from spikerig.models.arrays import Array
 from spikerig.models.jit import kernel
+from spikerig.models.network import Network
 from spikerig.models.populations import LIF, Graded
+from spikerig.models.projections import OneToOne
 from spikerig.models.ranges import STATE_MAX
 from spikerig.sim.engine import layout
 
@@ -40,6 +42,13 @@ def rule(population: LIF | Graded, integer: bool) -> Rule:
         return Rule(int(integer), 1, int(population.rectify), 0, 0, 0)
     has_current = population.current_decay.any() or population.current_bias.any()
     return Rule(int(integer), 0, 0, int(has_current), int(population.reset == "subtract"), population.refractory)
+
+
+def is_join(net: Network, name: str) -> bool:
+    """Tell whether a population is a plain sum of others, one to one, which needs no update."""
+    p = net[name]
+    is_plain = isinstance(p, Graded) and not (p.rectify or p.bias.any())
+    return is_plain and all(isinstance(projection, OneToOne) for projection in net.incoming[name])
 
 
 def is_narrow(population: LIF | Graded) -> bool:
@@ -112,7 +121,7 @@ def charged(integer: int, v: float, decay: float, u: float, bias: float, limit: 
 def decayed(x: float, decay: float, integer: int) -> float:
     """Return what is kept of a voltage or a current."""
     kept = x * decay
-    return np.trunc(kept) if (kept != 0) & (integer != 0) else kept  # a test that varies keeps the loop branch-free
+    return np.trunc(kept) if integer else kept
 
 
 @kernel()

@@ -12,8 +12,6 @@ from numpy.typing import DTypeLike
 
 from spikerig.models.arrays import Array
 from spikerig.models.network import Network
-from spikerig.models.populations import Graded
-from spikerig.models.projections import OneToOne
 from spikerig.sim.backend import Trace
 from spikerig.sim.engine import layout, neurons
 from spikerig.sim.engine.cycles import Group, Running, buffer, is_circuit
@@ -74,7 +72,7 @@ class Program:
                 self.last_use[p.source] = len(self.components)
         if net.is_recurrent(names):
             self.components.append(Component((group := Group(net, names)).names, group))
-        elif _is_join(net, names[0]):
+        elif neurons.is_join(net, names[0]):
             self.drive_dtypes[names[0]] = self.dtypes[names[0]]
             self.components.append(Component(names, None))
         else:
@@ -136,7 +134,8 @@ class Simulation:
         for name, x in signals.items():
             self._emit(name, layout.to_engine(x[:, :1] if x.strides[1] == 0 else x, shapes[name]))
         if stack := self.program.stack:
-            for name, x in stack.run(self.activity[stack.names[0]], self.n_steps, self.recruit).items():
+            wanted = {*self.program.last_use, *trace.activity}
+            for name, x in stack.run(self.activity[stack.names[0]], self.n_steps, wanted, self.recruit).items():
                 if name in self.program.last_use:
                     self._emit(name, x)
                 if name in trace.activity:
@@ -216,9 +215,3 @@ class Simulation:
 def _compact_dtype(net: Network, name: str) -> DTypeLike:
     fits_a_byte = net.integer and net.ranges[name].low >= 0 and net.ranges[name].high <= 255
     return np.uint8 if fits_a_byte else signal_dtype(net, name)
-
-
-def _is_join(net: Network, name: str) -> bool:
-    p = net[name]
-    is_plain = isinstance(p, Graded) and not (p.rectify or p.bias.any())
-    return is_plain and all(isinstance(projection, OneToOne) for projection in net.incoming[name])

@@ -61,6 +61,8 @@ def row_adder(width: int) -> Any:
                 with cgutils.for_range(b, stop, start=start) as loop:
                     value = b.load(b.gep(values_at, [loop.index])) if values_at else vector.element(1)
                     sums.add(b.load(b.gep(shifted, [entry(rows_at, loop.index)]), align=1), value)
+                    body = b.block
+                _never_unroll(body.terminator)
             sums.flush(total_at)
             return context.get_dummy_value()
 
@@ -93,6 +95,19 @@ def append_nonzero(_: Any, x: Any, at: Any, level: Any, places: Any, n: Any, set
         return builder.add(args[4], builder.ctpop(mask))
 
     return types.intp(x, types.intp, types.intp, places, types.intp, set_bits), generate
+
+
+def _never_unroll(back_edge: Any) -> None:
+    """A run has few events, and each further loop over a remainder would be one more mispredicted branch."""
+    module = back_edge.module
+    loop = module.add_metadata(
+        [
+            module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")]),
+            ir.MetaDataString(module, f"loop {len(module.metadata)}"),
+        ]
+    )
+    loop.operands = (loop, loop.operands[0])  # LLVM knows a loop's node by its naming itself first
+    back_edge.set_metadata("llvm.loop", loop)
 
 
 class _FloatSums:

@@ -7,7 +7,7 @@ thread that comes late holds no one up.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,12 +32,13 @@ _POPULATION = np.dtype(
         for key in (
             *("at", "size", "pixels", "levels", "events", "capacity", "starts"),
             *("column", "channels", "lanes", "together", "source", "weights", "block_size", "runs", "n_runs", "burst"),
-            *("scale", "other", "other_scale", *neurons.Rule._fields),
+            *("scale", "other", "other_scale", "is_join", *neurons.Rule._fields),
         )
     ]
 )
 _TASK = np.dtype([(key, np.int64) for key in ("population", "after", "block", "first", "last")])
-_LISTING = -1  # as a task's block: it lists the events of the steps that `first` and `last` pick
+# As a task's block: it lists the events of the steps that `first` and `last` pick, or copies out what is wanted.
+_LISTING, _KEEPING = -1, -2
 
 
 class _Code(NamedTuple):
@@ -52,6 +53,8 @@ class _Work(NamedTuple):
     """What the threads share. `counts` has the tickets given out and, a cache line later, the tasks done."""
 
     given: Array
+    wanted: Array
+    kept: Array
     activity: Array
     starts: Array
     events: Array
@@ -105,15 +108,23 @@ class Stack:
                 self._add_layer(net, i)
             if name in convolved:
                 self._add_listing(net, i)
+        self._add_phase(_INPUT, [(_KEEPING, 0, 0)])
         weights = np.concatenate(self.weights, out=aligned((sum(map(len, self.weights)),), np.int16))
         self.code = _Code(self.rows, np.array(self.tasks, _TASK), np.hstack(self.tables), weights, np.vstack(self.runs))
 
-    def run(self, given: Array, n_steps: int, recruit: Callable[[Callable[[], None]], Any] | None) -> dict[str, Array]:
-        """Return each layer's (samples, steps, size) activity. `recruit` may set further threads to the work."""
-        lists = ((self.n_starts, np.int32), (self.capacity, np.int32), (self.capacity, np.int16))
-        activity = np.empty((len(given), n_steps * self.size), np.uint8)
-        scratch = (np.empty(n_steps * n, dtype) for n, dtype in lists)
-        work = _Work._make([given.astype(np.int32, copy=False), activity, *scratch, np.zeros(16, np.int64)])
+    def run(
+        self, given: Array, n_steps: int, wanted: Collection[str], recruit: Callable[[Callable[[], None]], Any] | None
+    ) -> dict[str, Array]:
+        """Return the wanted layers' (samples, steps, size) activity. `recruit` may set further threads to the work."""
+        chosen = [i for i, name in enumerate(self.names) if name in wanted and i != _INPUT]
+        at, sizes = self.rows["at"][chosen] * n_steps, self.rows["size"][chosen] * n_steps
+        places, kept = (
+            np.stack([at, sizes, sizes.cumsum() - sizes], axis=1),
+            np.empty((len(given), sizes.sum()), np.uint8),
+        )
+        lists = (self.size, np.uint8), (self.n_starts, np.int32), (self.capacity, np.int32), (self.capacity, np.int16)
+        scratch = (np.empty(n_steps * n, dtype) for n, dtype in lists)  # for one sample at a time
+        work = _Work._make([given.astype(np.int32, copy=False), places, kept, *scratch, np.zeros(16, np.int64)])
 
         def take_tasks() -> None:
             width = self.code.table.shape[1]
@@ -129,10 +140,8 @@ class Stack:
         if recruit:
             recruit(take_tasks)
         take_tasks()
-        return {
-            name: activity[:, at * n_steps : (at + size) * n_steps].reshape(len(given), n_steps, size)
-            for name, (at, size, *_) in zip(self.names[1:], self.rows[1:].tolist(), strict=True)
-        }
+        parts = (kept[:, to : to + size].reshape(len(given), n_steps, -1) for _, size, to in places.tolist())
+        return {self.names[i]: part for i, part in zip(chosen, parts, strict=True)}
 
     def _set(self, i: int, **fields: Any) -> None:
         for key, value in fields.items():
@@ -152,7 +161,9 @@ class Stack:
         else:
             n_pixels, n_blocks, scales = population.shape[1], 1, [q.weight.item() << q.exponent for q in (p, *pair)]
             self._set(i, other=self.names.index(pair[0].source), scale=scales[0], other_scale=scales[1])
-            self._set(i, lanes=population.size // n_pixels)
+            self._set(
+                i, lanes=population.size // n_pixels, is_join=scales == [1, 1] and neurons.is_join(net, self.names[i])
+            )
         channels = population.size // n_pixels  # of a pixel, which may stand for several
         self._set(i, column=sum(table.shape[1] for table in self.tables), channels=channels)
         together = max(_TOGETHER // channels, 1) if channels == self.rows["lanes"][i] else 1
@@ -191,6 +202,10 @@ def _run(code: _Code, work: _Work, n_steps: int, total: Array, drive: Array, sta
             return
         if code.tasks[k].block == _LISTING:
             _list(code, code.tasks[k], work, sample, n_steps)
+        elif code.tasks[k].block == _KEEPING:
+            for at, size, to in work.wanted:
+                for i in range(np.uint64(size)):
+                    work.kept[sample, np.uint64(to) + i] = work.activity[np.uint64(at) + i]
         else:
             _fire(code, code.tasks[k], work, sample, n_steps, total, drive, state)
         add_atomically(work.counts, 8)
@@ -215,9 +230,9 @@ def _list(code: _Code, task: Array, work: _Work, sample: int, n_steps: int) -> N
         if is_input:
             list_events(work.given[sample, t], 1, starts, events, values, 0)
         elif p["levels"]:
-            list_events(_step_of(p, work.activity[sample], n_steps, t), p["levels"], starts, events, None, 0)
+            list_events(_step_of(p, work.activity, n_steps, t), p["levels"], starts, events, None, 0)
         else:
-            list_events(_step_of(p, work.activity[sample], n_steps, t), 1, starts, events, values, 0)
+            list_events(_step_of(p, work.activity, n_steps, t), 1, starts, events, values, 0)
 
 
 @njit(_nrt=False)
@@ -225,9 +240,10 @@ def _fire(
     code: _Code, task: Array, work: _Work, sample: int, n_steps: int, total: Array, drive: Array, state: Array
 ) -> None:
     """Take one block of channels of some pixels through all the steps."""
-    p, activity = code.populations[task["population"]], work.activity[sample]
+    p, activity = code.populations[task["population"]], work.activity
     source, other, skipped = code.populations[p["source"]], code.populations[p["other"]], task["block"] * p["lanes"]
     rule = neurons.Rule(1, p["graded"], p["rectify"], p["has_current"], p["subtracts"], p["refractory"])
+    is_join, is_plain = p["is_join"], not (rule.graded or rule.has_current or rule.subtracts or rule.refractory)
     lanes, column = p["lanes"], p["column"] + skipped
     weights, scale = code.weights[p["weights"] + task["block"] * p["block_size"] :], np.int32(p["scale"])
     touched = 0  # memory gives a large block far sooner in order than as spikes ask for it
@@ -237,15 +253,20 @@ def _fire(
     for first in range(task["first"], task["last"], p["together"]):
         count, at = min(p["together"], task["last"] - first), first * p["channels"] + skipped
         n = count * min(lanes, p["channels"] - skipped)
-        for row in range(3 if rule.has_current or rule.refractory else 1):
+        for row in range(3 if rule.has_current or rule.refractory else 1 - is_join):
             for i in range(np.uint64(n)):
                 state[row, np.uint64(column) + i] = 0
         for t in range(n_steps):
+            out = _step_of(p, activity, n_steps, t)[at:]
             if not p["n_runs"]:
                 a, b = _step_of(source, activity, n_steps, t)[at:], _step_of(other, activity, n_steps, t)[at:]
                 other_scale = np.int32(p["other_scale"])
-                for i in range(n):
-                    drive[i] = a[i] * scale + b[i] * other_scale
+                if is_join:  # its bytes are the sum itself
+                    for i in range(np.uint64(n)):
+                        out[i] = a[i] + b[i]
+                    continue
+                for i in range(np.uint64(n)):
+                    drive[i] = np.int32(a[i] * scale) + np.int32(b[i] * other_scale)
             elif p["source"] != _INPUT or t < work.given.shape[1]:  # a constant input's drive is kept
                 starts, events, values = _lists(source, work, n_steps, t)
                 for k in range(count):
@@ -254,6 +275,9 @@ def _fire(
                         accumulate(total[k * lanes :], weights, lanes, runs, starts, events, None, p["burst"])
                     else:
                         accumulate(total[k * lanes :], weights, lanes, runs, starts, events, values, p["burst"])
-                for i in range(count * lanes):
+                for i in range(np.uint64(count * lanes)):
                     drive[i], total[i] = total[i] * scale, 0
-            neurons.update(rule, code.table, column, state, drive, _step_of(p, activity, n_steps, t)[at:], 0, n)
+            if is_plain:  # a constant rule compiles to a loop with only what it needs
+                neurons.update(neurons.Rule(1, 0, 0, 0, 0, 0), code.table, column, state, drive, out, 0, n)
+            else:
+                neurons.update(rule, code.table, column, state, drive, out, 0, n)

@@ -42,6 +42,13 @@ def compile_projection(net: Network, projection: Projection) -> Synapses:
         return Gather(net, projection, weights, np.array([[[0, 1, 0]]], np.int32), weights.shape[1])
     if isinstance(projection, Conv) and projection.groups == 1:
         return gather_of(net, projection)
+    if (
+        isinstance(projection, Conv)
+        and projection.weight.shape == (source[0], 1, *source[1:])
+        and not any(projection.padding)
+    ):
+        weights = projection.weight.reshape(source[0], -1).T * 2.0**projection.exponent  # it pools the whole image
+        return partial(_pool, np.ascontiguousarray(weights, np.int32 if net.integer else np.float64))
     pre, post, weight = layout.synapses(net, projection)
     matrix = sparse.csr_array((weight, (pre, post)), shape=(math.prod(source), math.prod(target)))
     weights = matrix.data.astype(np.int32 if net.integer else np.float64)
@@ -139,6 +146,11 @@ def list_events(x: Array, levels: int, starts: Array, neurons: Array, values: Ar
     for pixel in range(n_pixels):
         starts[pixel], end = n, (pixel + 1) * channels
         for level in range(levels):
+            if channels == 16:  # the narrowest layers have the most pixels, and a loop would cost more than its work
+                n = append_nonzero(
+                    x, end - 8, level, neurons, append_nonzero(x, end - 16, level, neurons, n, SET_BITS), SET_BITS
+                )
+                continue
             for at in range(end - channels, end - 7, 8):
                 n = append_nonzero(x, at, level, neurons, n, SET_BITS)
             for at in range(end - channels % 8, end):
@@ -236,6 +248,15 @@ def _scatter(starts: Array, targets: Array, weights: Array, x: Array, drive: Arr
             if value != 0:
                 for k in range(starts[i], starts[i + 1]):
                     drive[r, targets[k]] += weights[k] * value
+
+
+@kernel()
+def _pool(weights: Array, x: Array, drive: Array) -> None:
+    for r in range(len(x)):
+        pixels, total = x[r].reshape(weights.shape), drive[r]
+        for pixel in range(len(weights)):
+            for channel in range(len(total)):
+                total[channel] += weights[pixel, channel] * pixels[pixel, channel]
 
 
 @kernel()

@@ -323,3 +323,10 @@ def test_serve_refuses_a_port_in_use_and_an_unknown_target(agent, cable, cli):
     busy, unknown = cli("serve", "--port", cable.agent), cli("serve", "--port", cable.host, "--target", "abacus")
     assert (busy.code, unknown.code) == (3, 2)
     assert "another program has it open" in busy.data["error"]
+
+
+def test_evolution_takes_its_fitness_from_the_far_end(served, run_folder, cli, tmp_path):
+    evolve = ("evolve", run_folder, "--bits", 4, "--generations", 1, "--members", 4, "--samples", 30, "--out")
+    assert cli(*evolve, tmp_path / "far", "--target", f"serial:{served.host}?timeout=30").code == 0
+    assert cli(*evolve, tmp_path / "near").code == 0
+    assert spikerig.load(tmp_path / "far") == spikerig.load(tmp_path / "near")
