@@ -6,7 +6,10 @@ Both sides step by SGD. With `--gpu`, it times `sew34` beside SpikingJelly's fas
 import contextlib
 import itertools
 import sys
+import tempfile
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -17,9 +20,12 @@ from torch import nn
 
 from spikerig.host.data import Split
 from spikerig.host.learning import cade, weight_search
+from spikerig.host.learning.fitness import Fitness, Judge
+from spikerig.host.learning.journal import Journal
+from spikerig.host.learning.paper import PAPER
 from spikerig.host.learning.recipe import Recipe
-from spikerig.host.learning.scoring import score
 from spikerig.host.learning.trainer import Trainer
+from spikerig.sim.engine import Engine
 
 
 def ours_steps(model, split: Split, optimizer: str):
@@ -70,14 +76,14 @@ def steps(name: str, batch: int, device: str = "cpu"):
     )
 
 
-def generation(name: str, n_images: int, n_members: int = 4):
+def generation(name: str, n_images: int, n_members: int = 4, n_generations: int = 4):
     """The paper's code scores the parent and the trial. Ours also builds and quantises each trial, which is timed."""
     model, split = random_model(name), Split(photographs(n_images), np.arange(n_images) % 100)
     first = torch.cat([x.flatten() for x in model.state_dict().values() if x.is_floating_point()])
     members = [first * (1 + 0.01 * torch.randn_like(first)) for _ in range(n_members)]
 
-    def fitness(member: torch.Tensor) -> float:
-        return -score(weight_search.load(model, member).integer_network(), split).loss
+    def fitness(member: torch.Tensor) -> Fitness:
+        return judge(weight_search.load(model, member).integer_network)
 
     @torch.inference_mode()
     def rescore(peer: Stock) -> None:
@@ -85,16 +91,21 @@ def generation(name: str, n_images: int, n_members: int = 4):
             peer(x)
 
     theirs = 2 * n_members * min(seconds(partial(rescore, Stock(model, layout)), at_least=0) for layout in LAYOUTS)
-    settings = cade.Settings(99, mutation=(1e-5, 1e-9), crossover=(1e-5, 1e-9), tolerance=-1)
-    search = cade.evolve(members, fitness, settings, np.random.default_rng(0))
-    ours = seconds(lambda: next(search))
-    yield Row(f"A CADE generation of `{name}`, {n_members} members, {n_images:,} images", ours, "SpikingJelly", theirs)
+    for rates, settings in ("our", cade.Settings(99)), ("the paper's", PAPER):
+        with tempfile.TemporaryDirectory() as folder:
+            judge = Judge(split, Engine(), False, None, Journal(Path(folder), {}, False))
+            search = cade.evolve(list(members), fitness, replace(settings, tolerance=-1), np.random.default_rng(0))
+            next(search)
+            ours = seconds(lambda search=search: list(itertools.islice(search, n_generations)), at_least=0, warm=False)
+        job = f"A CADE generation of `{name}` on {n_images:,} images, at {rates} F and CR"
+        yield Row(job, ours / n_generations, "SpikingJelly", theirs)
 
 
 def rows():
     yield from steps("sew-small", 64)
     yield from steps("sew18", 64)
     yield from generation("sew-small", 1000)
+    yield from generation("sew18", 128, n_generations=2)
 
 
 if __name__ == "__main__":

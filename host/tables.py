@@ -38,8 +38,12 @@ class Table:
 
     @property
     def labels(self) -> Array | None:
-        """Each row's class, if the table has a label column."""
-        return None if self.label is None else self.text[self.label]
+        """Each row's class, if the table has a label column. Words that differ only in case are one class."""
+        if self.label is None:
+            return None
+        names, rows = np.unique(self.text[self.label], return_inverse=True)
+        first: dict[str, str] = {}  # in a short label, such as a letter or a genotype, case is meant
+        return np.array([first.setdefault(_folded(name) if len(name) > 3 else name, name) for name in names])[rows]
 
 
 def read_table(

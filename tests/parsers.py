@@ -44,10 +44,10 @@ def recordings(path):
     return [path.read_bytes(), plain.getvalue()]
 
 
-def spike_files(_):
+def eglen_file(_):
     with h5py.File(eglen := io.BytesIO(), "w") as file:
         file.update({"spikes": [1.25, 0.5, 2.5], "sCount": [1, 2], "names": [b"A1_11", b"B2_12"]})
-    return [b"Investigator,A,Time (s),Electrode,Amplitude(mV)\n,,0.5,B2_12,0.09\n,,1.25,A1_11,0.05\n", eglen.getvalue()]
+    return [eglen.getvalue()]
 
 
 def frames(_):
@@ -62,7 +62,8 @@ PARSERS = {
     "frames": (frames, lambda path: protocol.Parser().feed(path.read_bytes())),
     "rig": (lambda _: [(Path(__file__).parent.parent / "examples" / "rig.toml").read_bytes()], read_rig),
     "recording": (recordings, Recording.load),
-    "spikes": (spike_files, read_spikes),
+    "axion": (lambda _: [b"Investigator,A,Time (s),Electrode\n,,0.5,B2_12\n,,1.25,A1_11\n"], read_spikes),
+    "hdf5": (eglen_file, read_spikes),
     "table": (lambda _: [b'Title\na;b;kind\n1,5;2;x\n-3;1.000,5;"y"\n'], lambda path: read_table(path, "kind")),
 }
 

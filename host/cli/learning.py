@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Context, Option
 
 from spikerig.host.cli import sources
-from spikerig.host.cli.options import Config, Preset, filled
+from spikerig.host.cli.options import Config, Preset, filled, is_given
 from spikerig.host.cli.output import Json, LavaPython, Overwrite, Seed, command
 from spikerig.host.sections import Section, Table
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from spikerig.host.learning.evolution import Outcome
 
 _DATA = "digits, cifar10, cifar100, fashion-mnist, an .npz file, a folder of IDX files, or a folder of class folders."
+_LEAST_STEPS = 400
 _PAPER_RATES = {"mutation": (1e-5, 1e-9), "crossover": (1e-5, 1e-9)}
 _EVOLUTIONS = {"default": {}, "paper": {"search": "weights", "fitness": "accuracy", "generations": 99, **_PAPER_RATES}}
 
@@ -26,7 +27,7 @@ def train(
     data: Annotated[str, Option(help=_DATA)],
     out: Annotated[Path, Option(help="The folder for the run. An unfinished one there resumes.")],
     model: Annotated[str, Option(help="sew-tiny, sew-small, sew18, sew34 or sew50.")] = "sew-small",
-    epochs: int = 10,
+    epochs: Annotated[int, Option(help="If left out, a small data set is repeated for 400 steps in all.")] = 10,
     join: Annotated[str, Option(help="add, and or iand.")] = "add",
     neuron: Annotated[str, Option(help="if or lif.")] = "if",
     surrogate: Annotated[str, Option(help="atan or sigmoid.")] = "atan",
@@ -61,7 +62,8 @@ def train(
         from spikerig.models.sew_config import SewConfig
 
         weights = tuple(sources.numbers(time_weights, float, "--time-weights")) if time_weights else ()
-        shape, recipe = filled(SewConfig, context, PRESETS), filled(Recipe, context, PRESETS, time_weights=weights)
+        parsed = {"time_weights": weights, "least_steps": 0 if is_given(context, "epochs") else _LEAST_STEPS}
+        shape, recipe = filled(SewConfig, context, PRESETS), filled(Recipe, context, PRESETS, **parsed)
 
         from spikerig.host.learning import training
 

@@ -126,10 +126,12 @@ def run(
         if not table:
             _perform(output, experiment, session or rig)
             return
+        import numpy as np
+
         from spikerig.host.tables import read_table, write_table
 
         rows = read_table(table, label, keep or (), decimal)
-        experiment = replace(experiment, rows=rows.values.tolist(), labels=rows.text[str(rows.label)].tolist())
+        experiment = replace(experiment, rows=rows.values.tolist(), labels=np.asarray(rows.labels).tolist())
         outcome = _perform(output, experiment, session or rig)
         if out:
             write_table(out, {**rows.text, **outcome.features})

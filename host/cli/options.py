@@ -43,9 +43,13 @@ Config = Annotated[
 Preset = Annotated[str, Option(help="default, or paper for the CADE paper's settings.")]
 
 
+def is_given(context: Context, name: str) -> bool:
+    """Tell whether an option was on the command line or in the file."""
+    return getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"
+
+
 def filled(kind: type[T], context: Context, presets: Mapping[str, Mapping[str, Any]], **parsed: Any) -> T:
     """Make a dataclass from the options that share its fields' names, with the preset's where none was given."""
     check_choice("preset", name := context.params["preset"], presets)
-    given = {key for key in context.params if getattr(context.get_parameter_source(key), "name", "") != "DEFAULT"}
-    values = context.params | {key: x for key, x in presets[name].items() if key not in given} | parsed
+    values = context.params | {key: x for key, x in presets[name].items() if not is_given(context, key)} | parsed
     return kind(**{field.name: values[field.name] for field in fields(kind)})  # type: ignore[arg-type]

@@ -35,6 +35,7 @@ class Recipe:
     """`docs/training.md` explains each setting. What is left as None is made to suit the data and the rest."""
 
     epochs: int = 10
+    least_steps: int = 0  # for which a small data set is repeated within each epoch
     batch_size: int | None = None
     optimizer: str = "muon"
     rate: float | None = None

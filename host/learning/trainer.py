@@ -41,7 +41,9 @@ class Trainer:
         if self.batch_size < 2 * cluster.size():
             raise InputError(f"A batch of {self.batch_size} is too small: each process needs 2 samples of it.")
         # Even the smallest data set takes enough steps to give `evolve` its checkpoints.
-        self.epoch_steps = max(len(samples) // self.batch_size, math.ceil(2 * recipe.members / recipe.epochs))
+        self.epoch_steps = max(
+            len(samples) // self.batch_size, math.ceil(max(2 * recipe.members, recipe.least_steps) / recipe.epochs)
+        )
         self.step, self.n_steps = 0, self.epoch_steps * recipe.epochs
         on_grid = _ON_GRID if recipe.bits > 5 else _ON_COARSE_GRID
         self.grid_step = self.n_steps - max(round(self.n_steps * on_grid), recipe.members)

@@ -54,6 +54,7 @@ def rate_maps(sets: Mapping[str, Array], groups: Array, unit: str) -> str:
         for boundary in np.bincount(groups).cumsum()[:-1]:
             axes.axvline(boundary - 0.5, color="white", linewidth=0.8)
         axes.set(xlabel="Row, by group", ylabel="Neuron")
+        axes.locator_params(axis="y", integer=True, steps=[1, 2, 5])
         figure.colorbar(image, label=unit)
     return data_url(figure)
 
@@ -77,5 +78,5 @@ def _panels(sets: Mapping[str, Array], height: float = 2.8) -> tuple[Figure, lis
     figure, panels = new_figure(1, len(sets), height)
     for axes, name in zip(panels, sets, strict=True):
         axes.set_title(name, loc="left", fontsize=10)
-        axes.locator_params(axis="x", integer=False)
+        axes.locator_params(axis="x", integer=False, nbins=5)
     return figure, panels

@@ -170,6 +170,11 @@ def test_a_bad_table_gets_its_row_and_column(tmp_path, data, label, message):
         read_table(path, label)
 
 
+def test_case_sets_only_short_labels_apart(tmp_path):
+    (tmp_path / "t.csv").write_text("a,b\n1,Setosa\n2,setosa\n3,Aa\n4,AA\n")
+    assert read_table(tmp_path / "t.csv", "b").labels.tolist() == ["Setosa", "Setosa", "Aa", "AA"]
+
+
 def test_text_is_never_written_as_a_formula(tmp_path):
     write_table(tmp_path / "t.csv", {"=a": np.array(["=1+1", "-1", "@x", "-1+A1"])})
     assert (tmp_path / "t.csv").read_text().split() == ["'=a", "'=1+1", "-1", "'@x", "'-1+A1"]
