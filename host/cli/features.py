@@ -62,7 +62,7 @@ def features(
         output.sections(findings)
         output.exit_code = int(bool(result.differing_rows))
         if out:
-            columns = dict(zip(result.names, result.features.T, strict=True)) | (
+            columns = dict(zip(result.names, result.features.T.round(8), strict=True)) | (
                 {} if scores else {"cluster": result.groups}
             )
             write_table(out, columns | {name + "_given" * (name in columns): x for name, x in data.text.items()})

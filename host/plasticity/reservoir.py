@@ -26,7 +26,7 @@ from spikerig.models.errors import InputError, UnsupportedError
 from spikerig.models.pool import MAX_NEURONS
 
 _HELD, _TUNING_ROWS = 5, 500  # steps for which intrinsic plasticity sees each row, and the most rows that it sees
-_SETTLED, _MAX_STEPS = 1e-10, 20_000
+_SETTLED, _MAX_STEPS = 1e-8, 20_000
 _CHUNK = 2**17  # states, which then stay in the cache
 
 

@@ -20,6 +20,7 @@ from spikerig.sim.engine.learning import Memory, Plasticity
 
 _TINY = 16  # neurons and inputs, too few to fill a vector layer by layer
 _SMALL = 2**22  # neurons times delays, up to which a sparse network runs step by step even if it has no cycle
+_BUNDLE = 8  # synapses of one source and delay, below which queueing them costs more than a ring
 _MAX_PLACES = 2**30
 
 
@@ -105,34 +106,38 @@ class Group:
 
     def _synapses(
         self, net: Network, projections: Sequence[Projection]
-    ) -> tuple[Array, Array, Array, Array, Array, int]:
+    ) -> tuple[Array, Array, Array, Array, Array, int, bool]:
         """List the synapses by source neuron, and then by their wait."""
         first = {name: part.start for name, part in self.parts.items()}
         # What is added to a current arrives at its population's next update, which may be in the next step.
         waits = {p: 0 if p.delay == 1 and first[p.target] <= first[p.source] else p.delay for p in projections}
-        kinds = sorted({0, *waits.values()})
-        if max(len(kinds), kinds[-1]) * self.size > _MAX_PLACES:
+        depth, queued = 1 + max(waits.values(), default=0), [p for p in projections if waits[p]]
+        if depth * self.size > _MAX_PLACES:
             raise UnsupportedError(
-                f"A cycle of {self.size:,} neurons may have delays of up to {_MAX_PLACES // self.size} steps."
+                f"A cycle of {self.size:,} neurons may have delays of up to {_MAX_PLACES // self.size - 1} steps."
             )
+        is_thin = sum(map(net.n_synapses, queued)) < _BUNDLE * sum(net[p.source].size for p in queued)
+        has_ring = is_thin and depth * self.size <= _SMALL
+        kinds = [0] if has_ring else sorted({0, *waits.values()})
         rows, targets, weights = [np.empty(0, np.int32)], [np.empty(0, np.int32)], [np.empty(0)]
         for p, wait in waits.items():
             pre, post, weight = layout.synapses(net, p)
-            rows.append((pre + first[p.source]) * len(kinds) + kinds.index(wait))
-            targets.append(post + first[p.target])
+            rows.append((pre + first[p.source]) * len(kinds) + kinds.index(0 if has_ring else wait))
+            targets.append(post + (first[p.target] + has_ring * p.delay * self.size))
             weights.append(weight)
-        ends, shape = (np.concatenate(rows), np.concatenate(targets)), (len(kinds) * self.size, self.size)
+        ends, shape = (np.concatenate(rows), np.concatenate(targets)), (len(kinds) * self.size, depth * self.size)
         matrix = sparse.csr_array((np.concatenate(weights), ends), shape=shape)
-        sources, kind = np.divmod(used := np.flatnonzero(np.diff(matrix.indptr)), len(kinds))
-        bundles = np.searchsorted(sources, np.arange(self.size + 1)).astype(np.uint32)
-        starts = np.append(matrix.indptr[used], matrix.nnz).astype(np.uint64)
+        used = np.arange(self.size) if has_ring else np.flatnonzero(np.diff(matrix.indptr))
+        bundles = np.searchsorted(used // len(kinds), np.arange(self.size + 1)).astype(np.uint32)
+        starts, waiting = np.append(matrix.indptr[used], matrix.nnz), np.array(kinds, np.int32)[used % len(kinds)]
         return (
             bundles,
-            np.array(kinds, np.int32)[kind],
-            starts,
+            waiting,
+            starts.astype(np.uint64),
             matrix.indices.astype(np.uint32),
             matrix.data,
-            kinds[-1] + 1,
+            depth,
+            has_ring,
         )
 
 

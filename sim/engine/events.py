@@ -1,7 +1,8 @@
 """Populations that run step by step together, where a synapse costs nothing until its source fires.
 
 A neuron's current is kept already decayed, so a spike adds its weight straight to it. One that must wait is queued
-for its step. Resets and refractory periods touch only the neurons that they concern.
+for its step or, where few synapses share a delay, added to a ring of later steps. Resets and refractory periods
+touch only the neurons that they concern.
 """
 
 from __future__ import annotations
@@ -40,6 +41,7 @@ class Cycle(NamedTuple):
     targets: Array
     weights: Array
     depth: int  # one more than the longest wait
+    has_ring: bool  # if so, no bundle waits, and a target is delay * size + the neuron
     integer: int
     is_restful: bool  # with no spike on its way, nothing happens but that the voltages decay
 
@@ -53,6 +55,7 @@ class State(NamedTuple):
     held_voltages: Array
     held: Array  # those neurons, listed from their population's first place on
     n_held: Array
+    ring: Array
     n_due: Array
     due: Array
     due_values: Array
@@ -66,7 +69,10 @@ class State(NamedTuple):
         v, u = (aligned((n_samples * size + skip,), np.float64)[skip:].reshape(n_samples, size) for _ in range(2))
         v[:] = u[:] = 0
         kinds = (size, "i4"), (size, "f8"), (size, "u4"), (len(cycle.populations), "u8")
-        zeros = (np.zeros((n_samples, n), kind) for n, kind in (*kinds, (cycle.depth, "u8")))
+        zeros = (
+            np.zeros((n_samples, n), kind)
+            for n, kind in (*kinds, (cycle.has_ring * cycle.depth * size, "f8"), (cycle.depth, "u8"))
+        )
         return cls._make([v, u, *zeros, np.empty(queue, np.uint32), np.empty(queue)])
 
 
@@ -120,6 +126,8 @@ def _recur(
                     _deliver(cycle, state.due[sample, turn, j], state.due_values[sample, turn, j], u)
                 state.n_due[sample, turn] = 0
                 for k in range(len(cycle.populations)):
+                    if cycle.has_ring:
+                        _take(cycle.populations[k], state.ring[sample, turn * size :], u)
                     n = _update(cycle, k, state, sample, active, values, tap, t)
                     _send(cycle, state, sample, turn, active, values, n, cycle.populations[k]["graded"] != 0)
                     busy_until = t + depth + 1 if n else busy_until
@@ -143,6 +151,13 @@ def _rest(p: Array, cycle: Cycle, v: Array) -> None:
 
 
 @njit(inline="always")
+def _take(p: Array, arriving: Array, u: Array) -> None:
+    for i in range(p["first"], p["last"]):
+        u[i] += arriving[i]
+        arriving[i] = 0
+
+
+@njit(inline="always")
 def _update(cycle: Cycle, k: int, state: State, sample: int, active: Array, values: Array, tap: Tap, t: int) -> int:
     """Advance population k, list its neurons that emit anything, and return their number."""
     p, u, n, column = cycle.populations[k], state.currents[sample], np.uint64(0), tap.columns[k]
@@ -152,14 +167,17 @@ def _update(cycle: Cycle, k: int, state: State, sample: int, active: Array, valu
             tap.activity[sample, t, np.uint64(column) + i - first] = u[i]
         return n  # type: ignore[return-value]
     if p["graded"]:
+        bias, floor = cycle.table[VOLTAGE_BIAS, p["column"] :], 0.0 if p["rectify"] else -np.inf
+        varies, shared = p["column_step"], bias[0]
+        for i in range(first, last):
+            values[i], u[i] = max(u[i] + (bias[i - first] if varies else shared), floor), 0
         for i in range(first, last):  # written always and kept if it is not zero, which needs no branch
-            x = u[i] + cycle.table[VOLTAGE_BIAS, p["column"] + (i - first) * p["column_step"]]
-            active[n], values[n], u[i] = i, max(x, 0.0) if p["rectify"] else x, 0
-            n += np.uint64(values[n] != 0)
+            active[n] = i
+            n += np.uint64(values[i] != 0)
     else:
         n = _fire(cycle, k, state, sample, active)
     for j in range(n if column >= 0 else np.uint64(0)):
-        tap.activity[sample, t, np.uint64(column) + active[j] - first] = values[j] if p["graded"] else 1
+        tap.activity[sample, t, np.uint64(column) + active[j] - first] = values[active[j]] if p["graded"] else 1
     return n  # type: ignore[return-value]
 
 
@@ -212,11 +230,17 @@ def _fire(cycle: Cycle, k: int, state: State, sample: int, active: Array) -> int
         v[i], held[first + n_held] = state.held_voltages[sample, i], i
         holds[i] -= 1
         n_held += np.uint64(holds[i] != 0)
+    resets, varies, subtracts, refractory = (
+        table[RESET, p["column"] :],
+        p["column_step"],
+        p["subtracts"],
+        p["refractory"],
+    )
     for j in range(n):
         i = active[j]
-        v[i] = v[i] * p["subtracts"] + table[RESET, p["column"] + (i - first) * p["column_step"]]
-        if p["refractory"]:
-            holds[i], state.held_voltages[sample, i], held[first + n_held] = p["refractory"], v[i], i
+        v[i] = v[i] * subtracts + resets[(i - first) * varies]
+        if refractory:
+            holds[i], state.held_voltages[sample, i], held[first + n_held] = refractory, v[i], i
             n_held += np.uint64(1)
     state.n_held[sample, k] = n_held
     return n  # type: ignore[return-value]
@@ -257,8 +281,16 @@ def _parameters(table: Array, j: int) -> tuple[float, ...]:
 def _send(
     cycle: Cycle, state: State, sample: int, turn: int, active: Array, values: Array, n: int, is_graded: bool
 ) -> None:
+    ring, slot_at = state.ring[sample], np.uint64(turn * len(active))
     for j in range(n):
-        source, value = active[j], values[j] if is_graded else 1.0
+        source, value = active[j], values[active[j]] if is_graded else 1.0
+        if cycle.has_ring:
+            k, end = cycle.starts[source], cycle.starts[source + np.uint32(1)]
+            while k < end:
+                to = slot_at + cycle.targets[k]
+                ring[min(to, to - np.uint64(len(ring)))] += cycle.weights[k] * value  # below zero, it wraps to huge
+                k += np.uint64(1)
+            continue
         for bundle in range(cycle.bundles[source], cycle.bundles[source + np.uint32(1)]):
             if cycle.waits[bundle]:
                 slot = turn + cycle.waits[bundle]

@@ -89,7 +89,7 @@ def test_features_are_the_state_at_which_reservoirpy_settles():
     extractor = EchoStateReservoir(True, neurons=15).fit(IRIS[0])
     assert np.abs(extractor.reservoir_.a - 1).max() > 0.05
     held = np.repeat(extractor.scaler_.transform(IRIS[0][:1]), 1000, axis=0)
-    assert np.allclose(extractor.reservoir_.run(held)[-1], extractor.transform(IRIS[0][:1])[0], atol=1e-8)
+    assert np.allclose(extractor.reservoir_.run(held)[-1], extractor.transform(IRIS[0][:1])[0], atol=1e-6)
 
 
 def test_both_readouts_find_the_same_weights():

@@ -75,7 +75,7 @@ def test_leaky_graded_units_are_further_synaptic_currents(n_filters, size, thres
     projections = [Sparse.from_matrix("in", "lif", rng.random((size, 5)))]
     for i in range(n_filters):
         populations[name := f"current{i}"] = Graded(size)
-        weights = rng.normal(0, 0.3, (size, size)) * (rng.random((size, size)) < 5 / size)
+        weights = rng.normal(0, 0.15, (size, size)) * (rng.random((size, size)) < (5 if n_filters == 1 else 20) / size)
         projections += [
             Sparse.from_matrix("lif", name, weights, delay=1 + 2 * i),
             OneToOne(name, name, 0.5 + i / 9, delay=1),
