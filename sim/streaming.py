@@ -45,10 +45,9 @@ class Job:
         self.names, self.inputs = recorded_names(net, record), signals.shaped(net, inputs)
         self.n_samples, self.n_steps = signals.extent(self.inputs)
         given = sum(4 * port.size for port in net.inputs.values())
-        self._steps_at_once = max(PIECE // (given + bytes_of(net, self.names, voltages, 1)), 1)
-        self._samples_at_once = max(
-            PIECE // (given * self.n_steps + bytes_of(net, self.names, voltages, self.n_steps)), 1
-        )
+        a_sample = given * self.n_steps + bytes_of(net, self.names, voltages, self.n_steps)
+        # A piece is whole samples or else part of one, so that pieces follow each other in C order.
+        self._samples_at_once, self._steps_at_once = max(PIECE // a_sample, 1), max(PIECE * self.n_steps // a_sample, 1)
         self.backend.check(net)
 
     def __iter__(self) -> Iterator[Piece]:
