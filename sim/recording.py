@@ -165,11 +165,10 @@ def read_arrays(path: str | os.PathLike[str]) -> Array | dict[str, Array]:
 def _unpack(npz: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
     """Read an array as `np.load` would, but into a temporary file if it is large."""
     with npz.open(member) as file:
-        formats = np.lib.format
-        read_header = (
-            formats.read_array_header_1_0 if formats.read_magic(file) == (1, 0) else formats.read_array_header_2_0
-        )
-        shape, is_fortran, dtype = read_header(file)
+        if np.lib.format.read_magic(file) == (1, 0):
+            shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(file)
+        else:
+            shape, is_fortran, dtype = np.lib.format.read_array_header_2_0(file)
         if dtype.hasobject or math.prod(shape) * dtype.itemsize != member.file_size - file.tell():
             raise ValueError
         array = files.roomy(shape[::-1] if is_fortran else shape, dtype)

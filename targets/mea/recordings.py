@@ -88,7 +88,7 @@ def _read_apart(path: Path) -> SpikeRecording:
     """One damaged byte can make the HDF5 library loop for ever, or crash, so it gets a process of its own."""
     patience = _PATIENCE_S + path.stat().st_size / _SLOWEST_READ
     with contextlib.suppress(subprocess.SubprocessError):
-        command = [sys.executable, "-P", "-c", f"import {__name__} as m; m._answer()", path]
+        command = [sys.executable, "-P", "-c", f"import {__name__} as m; m._answer()", str(path)]
         result = pickle.loads(subprocess.run(command, capture_output=True, timeout=patience, check=True).stdout)
         if isinstance(result, InputError):
             raise result

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import re
 import signal
@@ -94,6 +95,15 @@ def test_an_export_holds_only_what_the_chip_has(tmp_path):
         spikerig.export(chain(n_out=8, threshold=np.linspace(1, 2, 8)), tmp_path / "net")
 
 
+def abandoned_memory():
+    """Shared memory that no process has mapped. Any other belongs to a test that runs alongside."""
+    segments = set(Path("/dev/shm").glob("psm_*"))
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            segments -= {Path(region.path) for region in process.memory_maps()}
+    return {segment for segment in segments if segment.exists()}
+
+
 @pytest.fixture
 def leftovers(tmp_path, monkeypatch):
     """Fail if a test leaves a process, shared memory, a descriptor or a temporary file."""
@@ -110,20 +120,22 @@ def leftovers(tmp_path, monkeypatch):
         ]
         return sorted(ours, key=lambda p: p.pid)
 
+    earlier = set(Path("/dev/shm").glob("psm_*"))
+
     def state():
         return (
             processes(),
-            set(Path("/dev/shm").glob("psm_*")),
+            abandoned_memory() - earlier,
             psutil.Process().num_fds(),
             list(folder.iterdir()),
         )
 
-    before = state()
+    before = [], set(), psutil.Process().num_fds(), []
     yield processes
     deadline = time.monotonic() + 10
-    while state() != before and time.monotonic() < deadline:
+    while (after := state()) != before and time.monotonic() < deadline:
         time.sleep(0.1)
-    assert state() == before
+    assert after == before
     folder.rmdir()
 
 
