@@ -24,6 +24,7 @@ CURVES: dict[str, Callable[[float], float]] = {
     "fixed": lambda angle: 1.0,
 }
 ALGORITHMS = ("cade", "de", "sade", "shade")
+_FEW = 2**18  # coordinates: up to so many are crossed one by one, and more in cached pieces of this size
 _SADE_MEMORY = 20  # generations
 
 
@@ -82,6 +83,9 @@ class _Move(NamedTuple):
     f: float
     cr: float
 
+    def mutant(self, at: Array | slice) -> Any:
+        return self.base[at] + self.f * sum(plus[at] - minus[at] for plus, minus in self.differences)
+
 
 class _Win(NamedTuple):
     move: _Move
@@ -118,10 +122,20 @@ def evolve(
 
 
 def _cross(parent: Any, move: _Move, rng: np.random.Generator) -> Any:
-    """Binomial crossover, with one coordinate always the mutant's. Only the crossed ones are drawn and computed."""
+    """Binomial crossover, with one coordinate always the mutant's."""
     size, trial = len(parent), parent * 1
-    at = rng.choice(size, 1 + rng.binomial(size - 1, move.cr), replace=False, shuffle=False)
-    trial[at] = move.base[at] + move.f * sum(plus[at] - minus[at] for plus, minus in move.differences)
+    if size * move.cr < _FEW:  # only the crossed coordinates are drawn and computed
+        at = rng.choice(size, 1 + rng.binomial(size - 1, move.cr), replace=False, shuffle=False)
+        trial[at] = move.mutant(at)
+        return trial
+    for first in range(0, size, _FEW):
+        part = slice(first, first + _FEW)
+        kept, mutant = trial[part], move.mutant(part)
+        crossed = (rng.random(len(kept), np.float32) < move.cr).astype(np.float32)
+        crossed = crossed if isinstance(kept, np.ndarray) else kept.new_tensor(crossed)
+        kept[:] = kept * (1 - crossed) + mutant * crossed  # exact, and free of branches
+    at = rng.integers(size, size=1)
+    trial[at] = move.mutant(at)
     return trial
 
 

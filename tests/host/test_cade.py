@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -83,6 +85,19 @@ def test_a_trial_always_changes_a_coordinate(kind):
     members = list(kind(rng.normal(size=(4, 50))))
     list(cade.evolve(members, lambda x: seen.append(x) or 0, cade.Settings(1, crossover=(0, 0)), rng))
     assert [int((trial != parent).sum()) for parent, trial in zip(seen[:4], seen[4:], strict=True)] == [1] * 4
+
+
+@pytest.mark.parametrize("kind", [np.array, torch.tensor])
+@pytest.mark.parametrize("rate", [0.01, 0.6])
+def test_a_large_trial_takes_its_share_from_the_mutant_and_the_rest_from_its_parent(kind, rate):
+    seen, members = [], [kind(np.full(10**6 + 3, x, np.float32)) for x in (0.1, 4, 16, 64)]
+    settings = cade.Settings(1, "de", mutation=(0.5, 0.5), crossover=(rate, rate))
+    list(cade.evolve(members, lambda x: seen.append(np.asarray(x)) or 0, settings, np.random.default_rng(0)))
+    parent, trial = seen[0], seen[4]
+    (mutant,) = set(np.unique(trial)) - {parent[0]}
+    assert mutant in {a + (b - c) / 2 for a, b, c in itertools.permutations((4, 16, 64))}
+    assert trial.dtype == parent.dtype
+    assert [np.mean(part == mutant) for part in np.array_split(trial, 8)] == pytest.approx([rate] * 8, abs=0.01)
 
 
 def test_bad_populations_and_rates_are_refused():
