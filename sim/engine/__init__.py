@@ -16,13 +16,13 @@ from spikerig.models.arrays import Array
 from spikerig.models.network import Network
 from spikerig.sim import progress
 from spikerig.sim.backend import Backend, Link, Trace, empty_trace
+from spikerig.sim.engine import threads
 from spikerig.sim.engine.program import Program, Simulation
 from spikerig.sim.signals import Signals, extent, signal_dtype
 
 _CHUNK = 2**20  # neuron-steps of the widest layer in one piece of work: enough to hide Python, and still cached
 _WORTH_A_THREAD = 2**15  # neuron-steps below which handing rows to another thread costs more than it saves
 _LEAST_SPAN = 32  # steps in one advance
-_MOST_SHARING = 8  # threads on one sample
 _programs: dict[tuple[int, bool], Program] = {}
 
 
@@ -57,7 +57,7 @@ class Engine(Backend):
         self, net: Network, windows: Iterable[Signals], n_steps: int, record: Sequence[str], voltages: bool
     ) -> Iterator[Trace]:
         """Run samples of `n_steps` that come a window of steps at a time, and yield each window's trace."""
-        simulation = Simulation(_compiled(net), carries=True)
+        simulation = Simulation(_compiled(net), carries=True, recruit=_recruit)
         for signals in windows:
             _advance(simulation, signals, trace := empty_trace(net, *extent(signals), record, voltages))
             yield trace._replace(weights=simulation.final_weights() if simulation.now == n_steps else {})
@@ -112,5 +112,5 @@ def _pool(pid: int) -> ThreadPoolExecutor:
 
 
 def _recruit(work: Callable[[], None]) -> None:
-    for _ in range(min(config.NUMBA_NUM_THREADS, _MOST_SHARING) - 1):
+    for _ in range(min(config.NUMBA_NUM_THREADS, threads.MOST) - 1):
         _pool(os.getpid()).submit(work)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from spikerig.models.network import Network
 from spikerig.models.plasticity import STDP
 from spikerig.models.populations import LIF, Graded, emits_spikes
 from spikerig.models.projections import OneToOne, Projection, Sparse
-from spikerig.sim.engine import events, layout, neurons
+from spikerig.sim.engine import events, layout, neurons, teams
 from spikerig.sim.engine.learning import Memory, Plasticity
 
 _TINY = 16  # neurons and inputs, too few to fill a vector layer by layer
@@ -34,7 +35,7 @@ class Filter(NamedTuple):
 class Running(NamedTuple):
     """All that a batch has of a group's state."""
 
-    state: events.State
+    team: teams.Team
     memory: Memory | None
 
 
@@ -88,11 +89,15 @@ class Group:
         is_restful = not (plastic or filters) and all(map(_is_restful, populations))
         self.cycle = events.Cycle(rows, np.concatenate(tables, axis=1), *synapses, int(net.integer), is_restful)
 
-    def at_rest(self, n_samples: int) -> Running:
-        """Return the state from which a batch starts."""
-        return Running(
-            events.State.at_rest(self.cycle, n_samples), self.plasticity.at_rest(n_samples) if self.plasticity else None
-        )
+    @cached_property
+    def _shares(self) -> list[events.Cycle]:
+        return teams.split(self.cycle)
+
+    def at_rest(self, n_samples: int, is_alone: bool) -> Running:
+        """Return the state from which a batch starts. One that `is_alone` may use every core."""
+        shares = self._shares if is_alone and not self.plasticity else [self.cycle]
+        memory = self.plasticity.at_rest(n_samples) if self.plasticity else None
+        return Running(teams.Team(self.cycle, shares, n_samples), memory)
 
     def advance(
         self, now: int, running: Running, drive: Array, out: Array, columns: Mapping[str, int], voltages: Array
@@ -102,7 +107,7 @@ class Group:
         learning = None
         if self.plasticity and running.memory:
             learning = self.plasticity.wiring, running.memory, self.plasticity.draws(now, out.shape[1])
-        events.recur(self.cycle, now, running.state, drive, tap, learning)
+        running.team.advance(now, drive, tap, learning)
 
     def _synapses(
         self, net: Network, projections: Sequence[Projection]

@@ -7,7 +7,7 @@ touch only the neurons that they concern.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numba import njit
@@ -18,16 +18,18 @@ from spikerig.models.ranges import STATE_MAX
 from spikerig.sim.engine import neurons
 from spikerig.sim.engine.learning import Memory, Wiring, learn
 from spikerig.sim.engine.neurons import CURRENT_BIAS, CURRENT_DECAY, RESET, THRESHOLD, VOLTAGE_BIAS, VOLTAGE_DECAY
+from spikerig.sim.engine.threads import add_atomically, wait_until
 
 BLOCK = 512  # neurons that are updated together, and searched for spikes only if one of them fired
 _INDICES = ("first", "last", "column", "column_step", "n_filters")
-_SWITCHES = ("graded", "rectify", "subtracts", "refractory")
+_SWITCHES = ("graded", "rectify", "subtracts", "refractory", "is_shared")
 # A filter is a graded population that only leaks and feeds a LIF one to one, as a second synaptic current does.
 # It comes just before its LIF, and keeps and passes on the shares in `keep` and `gain`.
 POPULATION = np.dtype(
     [*((key, np.uint64) for key in _INDICES), *((key, np.int64) for key in _SWITCHES), ("keep", "f8"), ("gain", "f8")]
 )
 FILTER = 2  # in `graded`
+Learning: TypeAlias = tuple[Wiring, Memory, Array]  # the last holds each step's random numbers
 
 
 class Cycle(NamedTuple):
@@ -85,14 +87,22 @@ class Tap(NamedTuple):
 
 
 def recur(
-    cycle: Cycle, now: int, state: State, drive: Array, tap: Tap, learning: tuple[Wiring, Memory, Array] | None
+    cycle: Cycle,
+    now: int,
+    state: State,
+    drive: Array,
+    tap: Tap,
+    learning: Learning | None,
+    thread: int,
+    mail: Array,
 ) -> None:
     """Run a cycle, whose first neurons take `drive`, which has one step if it is constant.
 
-    `learning` ends with its random numbers.
+    Through `mail`, this `thread` meets those that run the cycle's other shares.
     """
     size = state.voltages.shape[1]
-    _recur(cycle, now, state, drive, tap, learning, np.empty(size, np.uint32), np.empty(size), np.zeros(size, np.uint8))
+    scratch = np.empty(size, np.uint32), np.empty(size), np.zeros(size, np.uint8)
+    _recur(cycle, now, state, drive, tap, learning, thread, mail, *scratch)
 
 
 # It allocates nothing, so it does without counting references, which would cost more than a small network's step.
@@ -103,12 +113,14 @@ def _recur(
     state: State,
     drive: Array,
     tap: Tap,
-    learning: tuple[Wiring, Memory, Array] | None,
+    learning: Learning | None,
+    thread: int,
+    mail: Array,
     active: Array,
     values: Array,
     fired: Array,
 ) -> None:
-    size, depth = len(active), cycle.depth
+    size, depth, n_exchanges = len(active), cycle.depth, 0
     for sample in range(len(drive)):
         v, u, busy_until, turn = state.voltages[sample], state.currents[sample], depth + 1, now % depth
         for t in range(tap.activity.shape[1]):
@@ -129,6 +141,8 @@ def _recur(
                     if cycle.has_ring:
                         _take(cycle.populations[k], state.ring[sample, turn * size :], u)
                     n = _update(cycle, k, state, sample, active, values, tap, t)
+                    if cycle.populations[k]["is_shared"]:
+                        n, n_exchanges = _exchange(mail, thread, n_exchanges, active, n), n_exchanges + 1
                     _send(cycle, state, sample, turn, active, values, n, cycle.populations[k]["graded"] != 0)
                     busy_until = t + depth + 1 if n else busy_until
                     if learning is not None:
@@ -138,9 +152,32 @@ def _recur(
                     learn(learning[0], learning[1], sample, now + t, learning[2][t], fired, u)
                     for i in range(size):
                         fired[i] = 0
-            for i in range(size if tap.voltages.size else 0):
-                tap.voltages[sample, t, i] = v[i]
+            if tap.voltages.size:
+                for p in cycle.populations:
+                    for i in range(p["first"], p["last"]):
+                        tap.voltages[sample, t, i] = v[i]
             turn = turn + 1 if turn + 1 < depth else 0
+
+
+@njit(_nrt=False)
+def _exchange(mail: Array, thread: int, n_before: int, active: Array, n: int) -> int:
+    """Post this thread's spikes, and list every thread's in their place.
+
+    A box holds how often it has been filled, the number of spikes, and the spikes. Each thread has two, which it
+    fills in turn, since it can be an exchange ahead of the others.
+    """
+    turn, total = n_before % 2, np.uint64(0)
+    mail[thread, turn, 1] = n
+    for j in range(np.int64(n)):
+        mail[thread, turn, 2 + j] = active[j]
+    add_atomically(mail[thread, turn], 0)
+    for other in range(len(mail)):
+        box = mail[other, turn]
+        wait_until(box, 0, n_before // 2 + 1)
+        for j in range(box[1]):
+            active[total] = box[2 + j]
+            total += np.uint64(1)
+    return total  # type: ignore[return-value]
 
 
 @njit(inline="always")

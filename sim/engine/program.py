@@ -203,7 +203,7 @@ class Simulation:
 
     def _running(self, group: Group) -> Running:
         if group not in self.running:
-            self.running[group] = group.at_rest(self.n_samples)
+            self.running[group] = group.at_rest(self.n_samples, is_alone=self.recruit is not None)
         return self.running[group]
 
     def _kept(self, name: str, what: str, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Array:

@@ -151,26 +151,3 @@ class _PackedSums:
         for i, half in enumerate((low, high)):
             at = b.gep(b.bitcast(total_at, wide.as_pointer()), [INT32(i)])
             b.store(b.add(b.load(at, align=1), b.sext(half, wide)), at, align=1)
-
-
-@intrinsic
-def add_atomically(_: Any, counts: Any, i: Any) -> Any:
-    """Add 1 to `counts[i]`, and return what it was. A thread that sees the sum sees all that this one wrote."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = builder.gep(pointers(context, builder, signature, args, 0)[0], [args[1]])
-        return builder.atomic_rmw("add", address, args[1].type(1), "acq_rel")
-
-    return types.int64(counts, types.int64), generate
-
-
-@intrinsic
-def load_atomically(_: Any, counts: Any, i: Any) -> Any:
-    """Read `counts[i]` afresh."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load_atomic(
-            builder.gep(pointers(context, builder, signature, args, 0)[0], [args[1]]), "acquire", 8
-        )
-
-    return types.int64(counts, types.int64), generate

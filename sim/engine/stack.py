@@ -18,8 +18,8 @@ from spikerig.models.jit import kernel
 from spikerig.models.network import Network
 from spikerig.models.projections import Conv, OneToOne
 from spikerig.sim.engine import neurons
-from spikerig.sim.engine.simd import add_atomically, load_atomically
 from spikerig.sim.engine.synapses import Gather, accumulate, gather_of, list_events
+from spikerig.sim.engine.threads import add_atomically, wait_until
 
 _PARTS = 8  # tasks for each layer
 _REPEATS = 4  # the greatest value up to which an event is listed again rather than multiplied
@@ -194,10 +194,7 @@ def _run(code: _Code, work: _Work, n_steps: int, total: Array, drive: Array, sta
     while True:
         sample, k = divmod(add_atomically(work.counts, 0), n_tasks)
         is_over = sample >= len(work.given)
-        while load_atomically(work.counts, 8) < (
-            len(work.given) * n_tasks if is_over else sample * n_tasks + code.tasks[k].after
-        ):
-            pass
+        wait_until(work.counts, 8, len(work.given) * n_tasks if is_over else sample * n_tasks + code.tasks[k].after)
         if is_over:
             return
         if code.tasks[k].block == _LISTING:

@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,8 +11,9 @@ import torch
 from networks import chain, images, random_network, sew, spikes
 
 import spikerig
-from spikerig import LIF, Conv, Graded, Input, InputError, Network, OneToOne, Recording, Sparse, TargetError
+from spikerig import LIF, Conv, Dense, Graded, Input, InputError, Network, OneToOne, Recording, Sparse, TargetError
 from spikerig.sim import engine
+from spikerig.sim.engine import teams
 from spikerig.sim.signals import random_inputs
 
 
@@ -84,6 +87,41 @@ def test_leaky_graded_units_are_further_synaptic_currents(n_filters, size, thres
     net = Network(populations, projections, "lif")
     assert engine._compiled(net).circuit.cycle.populations["n_filters"].sum() == n_filters
     assert spikerig.conform(net, spikes(net, 2, 40, rate=0.05), "brian2", voltages=True).conforms
+
+
+@pytest.mark.parametrize("fair", [0, 9], ids=["idle", "busy"])
+@pytest.mark.parametrize("fan_out", [3, 30], ids=["ring", "queue"])
+@pytest.mark.parametrize("is_circuit", [True, False])
+def test_threads_that_share_one_sample_change_no_bit_of_it(monkeypatch, fair, fan_out, is_circuit):
+    rng, sizes = np.random.default_rng(0), {"in": 5, "a": 1203, "slow": 1203, "b": 900, "few": 20}
+
+    def wired(source, target, mean, delay):
+        shape = (sizes[target], sizes[source])
+        weights = rng.normal(mean, 0.3, shape) * (rng.random(shape) < fan_out / 1000)
+        return Sparse.from_matrix(source, target, weights, delay=delay)
+
+    lifs = {
+        "a": LIF(1203, threshold=rng.uniform(1, 2, 1203), voltage_decay=0.9, voltage_bias=0.15, refractory=3),
+        "b": LIF(900, voltage_decay=0.9, current_decay=0.5, voltage_bias=0.11, reset="subtract"),
+        "few": LIF(20, voltage_bias=0.1, refractory=2),
+    }
+    projections = [wired("a", "slow", -0.1, 3), wired("a", "b", 0, 0), wired("b", "a", 0, 2), wired("b", "few", 0, 1)]
+    projections += [wired("few", "a", 0, 1), OneToOne("slow", "slow", 0.8, delay=1), OneToOne("slow", "a", 0.7)]
+    given = rng.random((1203, 5))
+    projections.append(Sparse.from_matrix("in", "a", given) if is_circuit else Dense("in", "a", given))
+    net = Network({"in": Input(5), "slow": Graded(1203), **lifs}, projections, "a")
+    x, n_threads, advance = spikes(net, 1, 100, rate=0.05), [], teams.Team.advance
+    alone = spikerig.run(net, np.repeat(x, 2, axis=0), record="all", voltages=True)
+
+    monkeypatch.setattr(teams, "config", SimpleNamespace(NUMBA_NUM_THREADS=3))
+    for name, value in ("_WORTH_A_THREAD", 500), ("_FAIR", fair), ("_GRACE", 0):
+        monkeypatch.setattr(teams, name, value)
+    monkeypatch.setattr(teams.Team, "advance", lambda team, *a: (n_threads.append(len(team.shares)), advance(team, *a)))
+    monkeypatch.setattr(engine, "_CHUNK", 1)
+    shared = spikerig.run(replace(net), x, record="all", voltages=True)
+    assert n_threads == ([3, 1, 1, 1] if fair else [3, 3, 3, 3])
+    assert all(alone[name].any() and np.array_equal(shared[name][0], alone[name][0]) for name in net.neurons)
+    assert all(np.array_equal(shared.voltages[name][0], alone.voltages[name][0]) for name in lifs)
 
 
 def test_a_cpu_without_vector_extensions_gives_the_same_spikes(tmp_path):
