@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import h5py
@@ -14,6 +15,7 @@ from nir.serialization import hdf2dict
 
 from spikerig.models.errors import InputError, UnsupportedError
 from spikerig.models.files import existing_file
+from spikerig.models.hdf5 import read_apart
 
 MAX_BYTES = 2**31
 MAX_NODES = 2000
@@ -21,7 +23,10 @@ MAX_NODES = 2000
 
 def read_tree(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Read the file as nested dictionaries, once its declared sizes are known to be sane."""
+    return read_apart(_read_tree, existing_file(path))
 
+
+def _read_tree(path: Path) -> dict[str, Any]:
     def measure(group: h5py.Group, depth: int) -> Iterator[tuple[str, int]]:
         for key in group:
             if depth > 32 or not isinstance(group.get(key, getlink=True), h5py.HardLink):
@@ -37,7 +42,7 @@ def read_tree(path: str | os.PathLike[str]) -> dict[str, Any]:
             )
 
     try:
-        with h5py.File(existing_file(path), "r") as file:
+        with h5py.File(path, "r") as file:
             total = 0
             for count, (name, n_bytes) in enumerate(measure(file["node"], 0)):
                 if (total := total + n_bytes) > MAX_BYTES or count > 20 * MAX_NODES:

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import csv
 import itertools
 import math
 import os
-import pickle
 import re
-import subprocess
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,9 +17,9 @@ import numpy as np
 from spikerig.models.arrays import Array, as_finite, frozen, is_whole
 from spikerig.models.errors import InputError
 from spikerig.models.files import existing_file
+from spikerig.models.hdf5 import read_apart
 
 _FORMATS = "an Axion spike list (.csv), Eglen or Multi Channel Systems HDF5, or NWB with a units table"
-_PATIENCE_S, _SLOWEST_READ = 8.0, 1e6  # and bytes a second
 _AXION_TIME = re.compile(r'([,;\t]?)[ "]*time ?\(s\)[ "]*([,;\t]?)', re.IGNORECASE)
 _AXION_ELECTRODE = re.compile(r"[A-Z]\d\d?_\d\d")
 _AXION_TITLE_LINES = 100  # how far down the header is looked for
@@ -81,27 +77,8 @@ def read_spikes(path: str | os.PathLike[str]) -> SpikeRecording:
     import h5py
 
     path = existing_file(path)
-    return _read_apart(path) if h5py.is_hdf5(path) else _read(path)
-
-
-def _read_apart(path: Path) -> SpikeRecording:
-    """One damaged byte can make the HDF5 library loop for ever, or crash, so it gets a process of its own."""
-    patience = _PATIENCE_S + path.stat().st_size / _SLOWEST_READ
-    with contextlib.suppress(subprocess.SubprocessError):
-        command = [sys.executable, "-P", "-c", f"import {__name__} as m; m._answer()", str(path)]
-        result = pickle.loads(subprocess.run(command, capture_output=True, timeout=patience, check=True).stdout)
-        if isinstance(result, InputError):
-            raise result
-        return replace(result, times=frozen(result.times), channels=frozen(result.channels))  # type: ignore[no-any-return]
-    raise InputError(f"{path} is damaged: the HDF5 library failed on it, or had not read it in {patience:.0f} s.")
-
-
-def _answer() -> None:
-    try:
-        result: object = _read(Path(sys.argv[1]))
-    except InputError as error:
-        result = error
-    pickle.dump(result, sys.stdout.buffer)
+    recording = read_apart(_read, path) if h5py.is_hdf5(path) else _read(path)
+    return replace(recording, times=frozen(recording.times), channels=frozen(recording.channels))
 
 
 def _read(path: Path) -> SpikeRecording:

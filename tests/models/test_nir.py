@@ -7,6 +7,7 @@ from networks import chain, images, random_network, sew, spikes
 
 import spikerig
 from spikerig import LIF, Input, InputError, Network, OneToOne, UnsupportedError
+from spikerig.models import hdf5
 from spikerig.sim.signals import random_inputs
 
 
@@ -150,6 +151,17 @@ def test_convolutions_and_pools_are_torchs(loaded):
 def test_a_bad_graph_is_refused_by_node(loaded, node, cause):
     with pytest.raises(InputError, match=cause):
         loaded(node)
+
+
+def test_a_file_that_hangs_the_hdf5_library_is_refused(tmp_path, monkeypatch):
+    nir.write(path := tmp_path / "graph.nir", graph("in>lif lif>out", lif=relay()))
+    data = bytearray(path.read_bytes())
+    at = data.index(b"GCOL") + 16
+    data[at : at + 16] = bytes(16)
+    path.write_bytes(data)
+    monkeypatch.setattr(hdf5, "_PATIENCE_S", 2)
+    with pytest.raises(InputError, match="damaged"):
+        spikerig.load(path, dt=1)
 
 
 def test_a_bad_file_is_refused_before_it_is_read(tmp_path):
