@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import math
+import itertools
 import os
-import time
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,25 +14,24 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from spikerig.models.arrays import Array
-from spikerig.models.errors import InputError, TargetError
+from spikerig.models.errors import InputError
 from spikerig.models.network import Network
 from spikerig.sim import progress, signals
-from spikerig.sim.backend import Backend, Trace, find_backend, installed_backends, run, unlearned
-from spikerig.sim.comparison import Comparison
-from spikerig.sim.diagnosis import diagnose, quantization_losses, run_alone
+from spikerig.sim.backend import Backend, Trace, bytes_of, find_backend, installed_backends, run
+from spikerig.sim.check import Check
+from spikerig.sim.diagnosis import quantization_losses
 from spikerig.sim.engine import Engine
 from spikerig.sim.recording import Recording
 from spikerig.sim.signals import Inputs
-from spikerig.sim.verdicts import Report, Result, Score, Verdict
+from spikerig.sim.streaming import Job
+from spikerig.sim.verdicts import Loss, Report, Result, Score
 
 # A backend or its name, or a recording or its file.
 Peer: TypeAlias = str | os.PathLike[str] | Backend | Recording
 
+PIECE = 2**30  # bytes of a recording with voltages. It is large, since a peer builds the network anew for each piece
 _RANDOM_SAMPLES = 4
-_EXCERPT_STEPS = 80
-_EXACT = "Every spike and graded value equals the engine's."
-_BOUNDED = "Driven by the engine's spikes, every voltage is within the bound on rounding of the engine's."
-_WEIGHTS = {True: " So does every learned weight.", False: " Learned weights agree to one part in a billion."}
+_DROPPED_OUT = ("skipped", "unavailable")
 
 
 def conform(
@@ -60,25 +59,17 @@ def conform(
     if inputs is None:
         inputs = signals.random_inputs(net, _RANDOM_SAMPLES, seed)
         notes.append(f"The input is random, drawn from the declared range with seed {seed}.")
-    check = _Check(net, inputs, voltages, seed)
-    truth = None if labels is None else _as_labels(labels, check.n_samples, net)
-    results = [check.compare(name, peer) for name, peer in peers]
-    if silent := [name for name in net.neurons if not check.known[name].any()]:
+    job = Job(net, inputs, Engine(), "all")
+    truth = None if labels is None else _as_labels(labels, job.n_samples, net)
+    tally = _Tally(job, peers, original, voltages, seed)
+    at_once = max(PIECE // bytes_of(net, net.populations, True, job.n_steps), 1)
+    for first in progress.track(range(0, job.n_samples, at_once), "Comparing"):
+        tally.add(slice(first, first + at_once))
+    if silent := [name for name in net.neurons if name not in tally.active]:
         notes.append(f"Silent on this input, so hardly tested: {', '.join(silent)}.")
-    stages, losses = (
-        [("quantised" if net.integer else "float", check.reference.predictions), *check.answers],
-        [],
-    )
-    if original is not None:
-        before = run(original, inputs, Engine(), record="all")
-        losses = quantization_losses(original, dict(before), net, check.known)
-        stages.insert(0, ("float", before.predictions))
-    scores = [
-        Score(stage, float((answers == truth).mean()), float((answers == stages[0][1]).mean()))
-        for stage, answers in (stages if truth is not None else ())
-    ]
+    scores = [] if truth is None else tally.scores(truth)
     n_neurons = sum(population.size for population in net.neurons.values())
-    return Report(results, check.n_samples, check.n_steps, n_neurons, notes, scores, losses, check.excerpts)
+    return Report(tally.results, job.n_samples, job.n_steps, n_neurons, notes, scores, tally.losses(), tally.excerpts)
 
 
 def _open(peer: Peer) -> tuple[str, Backend | Recording]:
@@ -100,128 +91,96 @@ def _as_labels(labels: ArrayLike, n_samples: int, net: Network) -> Array:
     return labels
 
 
-class _Check:
-    """The engine's run, and the comparison of one peer after another with it."""
+class _Tally:
+    """What the pieces of a check have shown so far. A piece is whole samples, and each starts from rest."""
 
-    def __init__(self, net: Network, inputs: Inputs, voltages: bool, seed: int) -> None:
-        self.net, self.inputs, self.voltages, self.seed = net, inputs, voltages, seed
-        self.signals = signals.encode(net, inputs)
-        self.n_samples, self.n_steps = signals.extent(self.signals)
-        self.reference = run(net, inputs, Engine(), "all", voltages)
-        self.known = self.signals | dict(self.reference)
-        self.answers: list[tuple[str, Array]] = []
-        self.excerpts = {"": self._excerpt(self.known)}
-
-    def compare(self, name: str, peer: Backend | Recording) -> Result:
-        """Compare one peer. One that is missing or lost gives a result, so that the others are still compared."""
-        began = time.perf_counter()
-        try:
-            result = self._recording(name, peer) if isinstance(peer, Recording) else self._backend(name, peer)
-        except TargetError as error:
-            result = Result(name, "unavailable", str(error))
-        return replace(result, seconds=round(time.perf_counter() - began, 3))
-
-    def _recording(self, name: str, recording: Recording) -> Result:
-        notes, net = [], self.net
-        if recording.hashes:
-            network, inputs = recording.hashes
-            is_same_input = inputs == signals.digest(self.signals)
-            if network == net.digest and not is_same_input:
-                raise InputError(f"{name} was recorded on another input: give the same input, and the same limit.")
-            if network != net.digest:
-                also = "" if is_same_input else ", and on another input or another encoding of it"
-                notes.append(f"By its hashes, it was recorded from another network{also}.")
-        activity = {net.output if key == "output" else key: x for key, x in recording.items() if key not in net.inputs}
-        if strangers := sorted(activity.keys() - net.neurons.keys()):
-            raise InputError(f"{name} holds '{strangers[0]}', but the populations are: {', '.join(net.neurons)}.")
-        trace, comparison = (
-            Trace(activity, dict(recording.voltages), recording.weights),
-            self._comparison(self.voltages),
-        )
-        try:
-            comparison.add(trace)
-        except InputError as error:
-            raise InputError(f"{name}: {error}") from None
-        if net.output != "output" and {"output", net.output} <= recording.activity.keys():
-            comparison.add(Trace({net.output: recording.activity["output"]}, {}))  # a plain file may hold both
-        self._keep_answers(name, trace)
-        return self._judge(name, trace, comparison, bounded=False, notes=notes)
-
-    def _backend(self, name: str, backend: Backend) -> Result:
-        if reason := backend.missing():
-            raise TargetError(reason)
-        net, obstacles = self.net, backend.obstacles(self.net)
-        share = backend.max_synapses / max(net.total_synapses, 1)
-        if share < 1:
-            return self._sample(name, backend, share)
-        if not obstacles:
-            trace, comparison = (
-                backend.run(net, self.signals, list(net.neurons), self.voltages),
-                self._comparison(),
-            )
-            if ignored := unlearned(net, trace):
-                return Result(name, "skipped", f"It cannot run this network: {ignored[0]}.")
-            comparison.add(trace)
-            self._keep_answers(name, trace)
-            notes = ["The engine is the reference, so this shows only that it repeats."] * isinstance(backend, Engine)
-            return self._judge(name, backend, comparison, bounded=False, notes=notes)
-        if (replay := backend.replay(net, self.known)) is None:
-            return Result(name, "skipped", f"It cannot run this network: {obstacles[0]}.", notes=obstacles[1:])
-        comparison = self._comparison(voltages=True)
-        comparison.add(*replay)
-        return self._judge(name, backend, comparison, bounded=True, notes=[f"Not run freely: {obstacles[0]}."])
-
-    def _sample(self, name: str, backend: Backend, share: float) -> Result:
-        """Check a share of each population's neurons, each driven by the engine's spikes."""
-        rng, bounded = np.random.default_rng(self.seed), False
-        comparison = self._comparison(voltages=bool(backend.obstacles(self.net)))
-        for key, population in progress.track(self.net.neurons.items(), f"Sampling on {name}"):
-            neurons = np.sort(rng.choice(population.size, math.ceil(population.size * share), replace=False))
-            if (alone := run_alone(backend, self.net, key, self.known, neurons, self.voltages)) is None:
-                return Result(name, "skipped", f"It cannot run this network: {backend.obstacles(self.net)[0]}.")
-            comparison.add(*alone, neurons)
-            bounded |= bool(alone.slack)
-        note = (
-            f"The network is too big for {name}, so {comparison.neurons:,} neurons were checked: "
-            f"{share:.1%} of each population, driven by the engine's spikes."
-        )
-        return self._judge(name, None, comparison, bounded, [note])
-
-    def _comparison(self, voltages: bool = False) -> Comparison:
-        if voltages and not self.reference.voltages:
-            self.reference = run(self.net, self.inputs, Engine(), "all", voltages=True)
-        levels = dict(self.reference.voltages) if voltages or self.voltages else {}
-        return Comparison(self.net, Trace(self.known, levels, self.reference.weights))
-
-    def _excerpt(self, activity: signals.Signals) -> signals.Signals:
-        n_samples = math.ceil(_EXCERPT_STEPS / self.n_steps)
-        return {name: activity[name][:n_samples].copy() for name in self.net.lifs if name in activity}
-
-    def _keep_answers(self, name: str, trace: Trace) -> None:
-        self.excerpts[name] = self._excerpt(trace.activity)
-        if self.net.output in trace.activity:
-            self.answers.append((name, Recording(trace.activity, self.net.output).predictions))
-
-    def _judge(
+    def __init__(
         self,
-        name: str,
-        peer: Backend | Trace | None,
-        comparison: Comparison,
-        bounded: bool,
-        notes: Sequence[str],
-    ) -> Result:
-        net, first = self.net, comparison.first
-        if left_out := [key for key in net.neurons if key not in comparison.populations]:
-            notes = [*notes, f"Not recorded, so not compared: {', '.join(left_out)}."]
-        if net.plastic and not comparison.weights:
-            notes = [*notes, "The learned weights were not recorded, so not compared."]
-        counts = comparison.spikes, comparison.neurons, comparison.mismatches
-        rule = (_BOUNDED if bounded else _EXACT) + _WEIGHTS[net.integer] * bool(comparison.weights)
-        if first:
-            diagnosis = diagnose(net, self.known, peer, first, comparison.differing)
-            return Result(name, "mismatch", rule, *counts, first, diagnosis, notes, 0, comparison.weights)
-        if not comparison.spikes or (net.lifs and not any(self.known[key].any() for key in net.lifs)):
-            reason = "No spike was there to compare, which proves nothing: use an input that makes the network fire."
-            return Result(name, "silent", reason, *counts, notes=notes)
-        verdict: Verdict = "bounded" if bounded else "spike-exact"
-        return Result(name, verdict, rule, *counts, notes=notes, weights_compared=comparison.weights)
+        job: Job,
+        peers: Sequence[tuple[str, Backend | Recording]],
+        original: Network | None,
+        voltages: bool,
+        seed: int,
+    ) -> None:
+        self.job, self.peers, self.original, self.voltages, self.seed = job, peers, original, voltages, seed
+        self.results = [
+            Result(name, "silent", "", notes=_vet(name, peer, job) if isinstance(peer, Recording) else ())
+            for name, peer in peers
+        ]
+        self.active: set[str] = set()
+        self.answers: dict[tuple[int, str], list[Array]] = defaultdict(list)  # by stage, in the report's order
+        self.sums = np.zeros((len(job.net.neurons), 3))
+        self.excerpts: dict[str, signals.Signals] = {}
+
+    def add(self, samples: slice) -> None:
+        """Run some samples on the engine, and on every peer that has not dropped out."""
+        net, inputs = self.job.net, {name: x[samples] for name, x in self.job.inputs.items()}
+        check = Check(net, inputs, self.voltages, self.seed)
+        self.active |= {name for name in net.neurons if check.known[name].any()}
+        if self.original is not None:
+            before = run(self.original, inputs, Engine(), record="all")
+            self.sums += quantization_losses(self.original, dict(before), net, check.known)
+            self.answers[-2, "float"].append(before.predictions)
+        self.answers[-1, "quantised" if net.integer else "float"].append(check.reference.predictions)
+        for i, ((name, peer), earlier) in enumerate(zip(self.peers, self.results, strict=True)):
+            if earlier.verdict not in _DROPPED_OUT:
+                piece = peer if isinstance(peer, Backend) else _trace(peer, net).of(samples)
+                later = check.compare(name, piece, diagnoses=earlier.first_mismatch is None)
+                self.results[i] = _joined(earlier, later, samples.start)
+                self.answers[i, name] += check.answers.pop(name, [])
+        self.excerpts = self.excerpts or check.excerpts
+
+    def scores(self, truth: Array) -> list[Score]:
+        """Score each stage that has answered for every sample."""
+        stages = [
+            (name, np.concatenate(parts))
+            for (_, name), parts in self.answers.items()
+            if sum(map(len, parts)) == len(truth)
+        ]
+        return [Score(name, float((x == truth).mean()), float((x == stages[0][1]).mean())) for name, x in stages]
+
+    def losses(self) -> list[Loss]:
+        """Say what quantising changed, if the float network is known."""
+        shares = self.sums[:, :2] / np.maximum(self.sums[:, 2:], 1)
+        rows = zip(self.job.net.neurons, shares.tolist(), strict=True)
+        return [Loss(name, *share) for name, share in rows if self.original is not None]
+
+
+def _vet(name: str, recording: Recording, job: Job) -> list[str]:
+    """Refuse a recording of other samples or populations, and note if it is of another network."""
+    net, notes = job.net, []
+    if recording.hashes:
+        network, inputs = recording.hashes
+        is_same_input = inputs == job.digest()
+        if network == net.digest and not is_same_input:
+            raise InputError(f"{name} was recorded on another input: give the same input, and the same limit.")
+        if network != net.digest:
+            also = "" if is_same_input else ", and on another input or another encoding of it"
+            notes.append(f"By its hashes, it was recorded from another network{also}.")
+    if strangers := sorted(recording.keys() - {"output", *net.populations}):
+        raise InputError(f"{name} holds '{strangers[0]}', but the populations are: {', '.join(net.neurons)}.")
+    for key, x in itertools.chain(*(part.items() for part in _trace(recording, net))):
+        leading = (job.n_samples,) if key in recording.weights else (job.n_samples, job.n_steps)
+        if x.shape[: len(leading)] != leading:
+            raise InputError(
+                f"{name}: '{key}' has shape {x.shape}, but this run has {job.n_samples} samples of {job.n_steps} steps."
+            )
+    return notes
+
+
+def _trace(recording: Recording, net: Network) -> Trace:
+    activity = {key: x for key, x in recording.activity.items() if key not in net.inputs}
+    return Trace(activity, dict(recording.voltages), recording.weights)
+
+
+def _joined(earlier: Result, later: Result, first_sample: int) -> Result:
+    """Add a piece's result to that of the samples before it. Nothing later undoes a mismatch."""
+    if first := later.first_mismatch:
+        later = replace(later, first_mismatch=replace(first, sample=first_sample + first.sample))
+    verdict = earlier if earlier.first_mismatch or (earlier.passed and later.verdict == "silent") else later
+    notes = [*earlier.notes, *later.notes]
+    if later.verdict in _DROPPED_OUT and first_sample:
+        notes.append(f"Samples from {first_sample:,} on were not compared.")
+    counted = "spikes_compared", "mismatches", "weights_compared", "seconds"
+    sums = {key: round(getattr(earlier, key) + getattr(later, key), 3) for key in counted}
+    return replace(verdict, notes=list(dict.fromkeys(notes)), **sums)

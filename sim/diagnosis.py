@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from spikerig.sim.backend import Backend, Replay, Trace
 from spikerig.sim.comparison import Comparison
 from spikerig.sim.engine import Engine
 from spikerig.sim.signals import Signals, signal_dtype
-from spikerig.sim.verdicts import Diagnosis, Loss, Mismatch
+from spikerig.sim.verdicts import Diagnosis, Mismatch
 
 _WINDOW = 5  # steps shown on each side of a mismatch
 _TIE = 1e-5  # relative to the threshold: what float32 can lose over a few hundred steps
@@ -110,19 +110,22 @@ def _rerun_recording(net: Network, known: Signals, recorded: Trace) -> _Alone:
     return result
 
 
-def quantization_losses(original: Network, floats: Signals, net: Network, integers: Signals) -> list[Loss]:
-    """Measure what quantising changed in each population, given all that both networks emitted."""
+def quantization_losses(original: Network, floats: Signals, net: Network, integers: Signals) -> Array:
+    """Measure what quantising changed, given all that both networks emitted.
+
+    Each population has a row of sums: its own change, its change with what it inherits, and its float activity.
+    """
     shapes = [{name: p.shape for name, p in each.populations.items()} for each in (original, net)]
     if original.integer or not net.integer or shapes[0] != shapes[1]:
         raise InputError("The float network is not the one that this network was quantised from.")
     gains = {name: p.gain if isinstance(p, Graded) else 1 for name, p in net.neurons.items()}
     rounded = integers | {name: _as_signal(net, name, np.rint(floats[name] * gain)) for name, gain in gains.items()}
 
-    def change(name: str, activity: Mapping[str, Array]) -> float:
-        expected = floats[name].astype(float)
-        return float(np.abs(activity[name] / gains[name] - expected).sum() / max(np.abs(expected).sum(), 1))
+    def sums(name: str) -> list[float]:
+        outcomes = _on_engine(net, name, rounded).activity[name], integers[name], 0
+        return [float(np.abs(x / gains[name] - floats[name]).sum()) for x in outcomes]
 
-    return [Loss(name, change(name, _on_engine(net, name, rounded).activity), change(name, integers)) for name in gains]
+    return np.array([sums(name) for name in gains])
 
 
 def _on_engine(net: Network, name: str, known: Signals, neurons: Array | None = None) -> Trace:

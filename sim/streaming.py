@@ -77,7 +77,7 @@ class Job:
                         spools[name] = Spool(file, (self.n_samples, *shape), x.dtype)
                     spools[name].append(x)
             if path:
-                recording.write(path, spools, self.net.output, self.backend.name, (self.net.digest, self._digest()))
+                recording.write(path, spools, self.net.output, self.backend.name, (self.net.digest, self.digest()))
         return totals
 
     def _run(self, samples: slice) -> Iterator[Trace]:
@@ -96,7 +96,7 @@ class Job:
             name: signals.encode_port(self.net, name, x[samples, steps]) for name, x in (ports or self.inputs).items()
         }
 
-    def _digest(self) -> str:
+    def digest(self) -> str:
         """Do as `signals.digest`, a piece at a time."""
         sha = hashlib.sha256()
         for name, x in sorted(self.inputs.items()):

@@ -9,7 +9,7 @@ from networks import chain, images, sew, spikes
 
 import spikerig
 from spikerig import LIF, Backend, Conv, Dense, Graded, Input, InputError, Network, OneToOne, Recording
-from spikerig.sim import suite
+from spikerig.sim import conformance, suite
 from spikerig.sim.backend import find_backend
 from spikerig.sim.engine import Engine
 from spikerig.sim.oracles.brian2 import Brian2
@@ -212,6 +212,37 @@ def test_nothing_passes_by_default():
         assert_conforms(net, x, Absent())
 
 
+def test_a_check_in_pieces_reports_what_a_whole_one_does(monkeypatch):
+    floats = chain(n_hidden=30)
+    net, x, labels = spikerig.quantize(floats, bits=4), spikes(floats, 6), np.arange(6) % 2
+    x[0] = x[5] = 0
+    flawed = spikerig.run(net, x, record="all")
+    flawed["hidden"][3:5, 7, 2] ^= 1
+
+    def check():
+        report = spikerig.conform(net, x, ["onnx", flawed], labels=labels, original=floats)
+        return replace(report, results=[replace(result, seconds=0) for result in report.results])
+
+    whole = check()
+    assert [(r.verdict, r.mismatches) for r in whole.results] == [("spike-exact", 0), ("mismatch", 2)]
+    assert whole.results[1].first_mismatch.sample == 3
+    monkeypatch.setattr(conformance, "PIECE", 1)
+    assert check() == whole
+
+
+def test_a_backend_that_is_lost_between_pieces_does_not_pass(monkeypatch):
+    class Flaky(Engine):
+        def run(self, *args):
+            self.missing = lambda: "It came unplugged."
+            return super().run(*args)
+
+    monkeypatch.setattr(conformance, "PIECE", 1)
+    report = spikerig.conform(chain(), spikes(chain(), 3), Flaky(), labels=[0, 1, 0])
+    assert (report.conforms, report.results[0].verdict) == (False, "unavailable")
+    assert "Samples from 1 on were not compared." in report.results[0].notes
+    assert [score.stage for score in report.scores] == ["float"]
+
+
 def test_a_readouts_bias_does_not_hide_a_silent_network():
     populations = {"in": Input(1), "quiet": LIF(1, threshold=99), "out": Graded(1, bias=3)}
     net = Network(populations, [OneToOne("in", "quiet"), OneToOne("quiet", "out")], "out")
@@ -229,6 +260,8 @@ def test_recordings_are_checked_against_their_hashes_and_plain_arrays_are_accept
     np.savez(path, output=recording.output.astype(bool))
     assert assert_conforms(net, x, path).results[0].notes == ["Not recorded, so not compared: hidden."]
     np.savez(path, output=1 - recording.output, **recording)
+    assert not spikerig.conform(net, x, path).conforms
+    np.savez(path, **{net.output: 1 - recording.output}, output=recording.output)
     assert not spikerig.conform(net, x, path).conforms
     for arrays, cause in (
         ({"hiden": recording["hidden"]}, "holds 'hiden'"),
