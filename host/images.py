@@ -83,9 +83,13 @@ def _read_image(path: Path, shape: Shape) -> Array:
         raise InputError(f"Images have 1 or 3 channels, but the network takes shape {shape}.")
     try:
         with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
+            image, kind = ImageOps.exif_transpose(file), file.format
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise _unreadable(path, error) from None
+    if image.mode == "F" or (image.mode, kind) == ("I", "TIFF"):
+        raise InputError(
+            f"{path} has float, signed or 32-bit pixels, whose black and white are unknown: save it with 8 or 16 bits."
+        )
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey, not scale it
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:

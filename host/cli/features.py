@@ -81,5 +81,8 @@ def _setting(text: str) -> tuple[str, Any]:
     name, _, value = (part.strip() for part in text.partition("="))
     if name == "coding":
         return name, value
-    (number,) = sources.numbers(value.replace(",", "."), float, f"--set {name}")
+    try:
+        number = float(value.replace(",", "."))
+    except ValueError:
+        raise InputError(f"--set {name} takes one number, not '{value}'.") from None
     return name.replace("-", "_"), int(number) if number.is_integer() else number

@@ -112,6 +112,14 @@ def test_a_folder_as_people_keep_it(tmp_path):
         load_data(str(tmp_path))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_pixels_of_no_agreed_range_are_refused(tmp_path, dtype):
+    for i in range(20):
+        save(Image.fromarray(np.full((4, 4), i, dtype)), tmp_path / "ab"[i % 2] / f"{i}.tif")
+    with pytest.raises(InputError, match="black and white are unknown"):
+        load_data(str(tmp_path))
+
+
 def test_test_data_is_labelled_by_the_networks_own_class_names(tmp_path):
     for split in ("train", "test"):
         for name in "bc":

@@ -214,6 +214,12 @@ def test_a_table_without_labels_is_clustered(cli, tmp_path):
     assert len(set(zip(pd.read_csv(tmp_path / "f.tsv", sep="\t")["cluster"], truth, strict=True))) == 3
 
 
+@pytest.mark.parametrize("setting", ["gain=2x3", "gain=high", "gain"])
+def test_a_setting_is_one_number(cli, tmp_path, setting):
+    answer = cli("features", save(tmp_path / "t.csv", IRIS[0]), "--set", setting)
+    assert (answer.code, "takes one number" in answer.stderr) == (2, True)
+
+
 def test_features_on_lava_say_what_was_rounded(cli, tmp_path):
     table = save(tmp_path / "t.csv", IRIS[0][::25], IRIS[1][::25])
     answer = cli("features", table, "--label", "Kind", "--target", "lava", "--set", "steps=60", "--set", "neurons=20")
