@@ -19,7 +19,7 @@ Inputs: TypeAlias = ArrayLike | Mapping[str, ArrayLike]
 # What populations emit, by name, as (samples, steps, *shape). A constant has a stride of 0 in time.
 Signals: TypeAlias = dict[str, Array]
 
-_CHUNK = 2**18  # values encoded at once, so that the float64 copies stay small
+_CHUNK = 2**14  # values encoded at once: larger float64 copies would each be mapped afresh, at a fault a page
 
 
 def signal_dtype(net: Network, name: str) -> DTypeLike:

@@ -6,7 +6,9 @@ thread that comes late holds no one up.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -98,6 +100,7 @@ class Stack:
         self.names, self.rows = names, np.zeros(len(names), _POPULATION)
         self.tasks: list[tuple[int, ...]] = []
         self.tables: list[Array] = []
+        self.spare: dict[int, list[list[Array]]] = defaultdict(list)
         self.weights, self.runs = [np.empty(0, np.int16)], [np.empty((0, 3), np.int32)]
         convolved = {p.source for name in names for p in net.incoming[name] if isinstance(p, Conv)}
         self.size = self.capacity = self.n_starts = 0
@@ -122,8 +125,7 @@ class Stack:
             np.stack([at, sizes, sizes.cumsum() - sizes], axis=1),
             np.empty((len(given), sizes.sum()), np.uint8),
         )
-        lists = (self.size, np.uint8), (self.n_starts, np.int32), (self.capacity, np.int32), (self.capacity, np.int16)
-        scratch = (np.empty(n_steps * n, dtype) for n, dtype in lists)  # for one sample at a time
+        scratch = self._scratch(n_steps)
         work = _Work._make([given.astype(np.int32, copy=False), places, kept, *scratch, np.zeros(16, np.int64)])
 
         def take_tasks() -> None:
@@ -140,8 +142,16 @@ class Stack:
         if recruit:
             recruit(take_tasks)
         take_tasks()
+        self.spare[n_steps].append(scratch)
         parts = (kept[:, to : to + size].reshape(len(given), n_steps, -1) for _, size, to in places.tolist())
         return {self.names[i]: part for i, part in zip(chosen, parts, strict=True)}
+
+    def _scratch(self, n_steps: int) -> list[Array]:
+        """Return room for one sample's activity and events. It is reused, since fresh pages are slow to touch."""
+        with contextlib.suppress(IndexError):
+            return self.spare[n_steps].pop()
+        lists = (self.size, np.uint8), (self.n_starts, np.int32), (self.capacity, np.int32), (self.capacity, np.int16)
+        return [np.empty(n_steps * n, dtype) for n, dtype in lists]
 
     def _set(self, i: int, **fields: Any) -> None:
         for key, value in fields.items():
