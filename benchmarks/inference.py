@@ -57,16 +57,15 @@ def beside_spikingjelly(name: str):
 
 
 def beside_lava(name: str):
-    """Lava's start-up is left out, by taking the difference between a run of 9 images and one of a single image."""
-    net, times = random_model(name).integer_network(), []
-    for batch in (IMAGES[:1], IMAGES[:9]):
-        found = []
-        times.append(seconds(lambda x=batch, to=found: to.append(spikerig.run(net, x, "lava")), at_least=0, warm=False))
-        if not np.array_equal(found[0].output, spikerig.run(net, batch).output):
-            raise SystemExit(f"{name}: the engine and Lava differ.")
-    yield Row(
-        f"`{name}`, 8 images", seconds(partial(spikerig.run, net, IMAGES[:8])), "Lava's simulator", times[1] - times[0]
-    )
+    """Lava's start-up is left out, by taking the difference between a run of 9 images and one of a single image.
+
+    A small network's start-up varies by as much as that difference, so both runs are repeated for 30 s.
+    """
+    net = random_model(name).integer_network()
+    if not np.array_equal(spikerig.run(net, IMAGES[:9], "lava").output, spikerig.run(net, IMAGES[:9]).output):
+        raise SystemExit(f"{name}: the engine and Lava differ.")
+    one, nine = (seconds(partial(spikerig.run, net, IMAGES[:n], "lava"), at_least=30, warm=False) for n in (1, 9))
+    yield Row(f"`{name}`, 8 images", seconds(partial(spikerig.run, net, IMAGES[:8])), "Lava's simulator", nine - one)
 
 
 def rows():

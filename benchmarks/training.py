@@ -29,7 +29,8 @@ from spikerig.sim.engine import Engine
 
 
 def ours_steps(model, split: Split, optimizer: str):
-    trainer = Trainer(model, split, np.arange(len(split.y)), Recipe(10**6, len(split.y), optimizer, label_smoothing=0))
+    recipe = Recipe(epochs=10**6, batch_size=len(split.y), optimizer=optimizer, label_smoothing=0)
+    trainer = Trainer(model, split, np.arange(len(split.y)), recipe)
     return lambda: (trainer.learn(), float(trainer.total_loss))[1]
 
 
@@ -106,6 +107,7 @@ def rows():
     yield from steps("sew18", 64)
     yield from generation("sew-small", 1000)
     yield from generation("sew18", 128, n_generations=2)
+    yield from generation("sew18", 1000, n_generations=1)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,12 @@
+"""The benchmark behind `make gpu` reaches into the trainer, so it is run here at a toy size. No time is judged."""
+
+import importlib
+from pathlib import Path
+
+
+def test_the_training_benchmark_still_runs(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    training = importlib.import_module("training")
+    monkeypatch.setattr(training, "seconds", lambda job, **_: (job(), 1.0)[1])
+    rows = [*training.steps("sew-tiny", 4), *training.generation("sew-tiny", 4, n_generations=1)]
+    assert [row.peer for row in rows] == ["SpikingJelly"] * 4  # it exits if the two first losses differ
