@@ -303,7 +303,9 @@ def _charge(integer: int, table: Array, column: int, varies: int, v: Array, u: A
             current += x_gain * x[i] + y_gain * y[i]
             x[i], y[i] = x[i] * x_keep, y[i] * y_keep
         u[i] = neurons.decayed(current, current_decay, integer)
-        v[i] = charged = neurons.charged(integer, v[i], decay, current, bias, float(STATE_MAX))
+        v[i] = charged = neurons.charged(
+            integer, neurons.decayed(v[i], decay, integer), current, bias, float(STATE_MAX)
+        )
         n_over += charged > threshold
     return n_over
 

@@ -31,6 +31,7 @@ class Rule(NamedTuple):
     integer: int
     graded: int
     rectify: int
+    leaks: int
     has_current: int
     subtracts: int
     refractory: int
@@ -39,9 +40,10 @@ class Rule(NamedTuple):
 def rule(population: LIF | Graded, integer: bool) -> Rule:
     """Return the switches of a population's update."""
     if isinstance(population, Graded):
-        return Rule(int(integer), 1, int(population.rectify), 0, 0, 0)
+        return Rule(int(integer), 1, int(population.rectify), 0, 0, 0, 0)
     has_current = population.current_decay.any() or population.current_bias.any()
-    return Rule(int(integer), 0, 0, int(has_current), int(population.reset == "subtract"), population.refractory)
+    leaks, subtracts = (population.voltage_decay != 1).any(), population.reset == "subtract"
+    return Rule(int(integer), 0, 0, int(leaks), int(has_current), int(subtracts), population.refractory)
 
 
 def is_join(net: Network, name: str) -> bool:
@@ -105,15 +107,16 @@ def update(rule: Rule, table: Array, column: int, state: Array, drive: Array, ou
 @njit
 def _integrate(rule: Rule, table: Array, j: int, v: float, u: float) -> tuple[float, bool]:
     """Return a neuron's voltage after any reset, and whether it fires."""
-    v = charged(rule.integer, v, table[VOLTAGE_DECAY, j], u, table[VOLTAGE_BIAS, j], table.dtype.type(STATE_MAX))
-    fires, after = v > table[THRESHOLD, j], v * table.dtype.type(rule.subtracts) + table[RESET, j]
+    leaked, reset = decayed(v, table[VOLTAGE_DECAY, j], rule.integer), table[RESET, j]
+    v = charged(rule.integer, leaked if rule.leaks else v, u, table[VOLTAGE_BIAS, j], table.dtype.type(STATE_MAX))
+    fires, after = v > table[THRESHOLD, j], v + reset if rule.subtracts else reset
     return after if fires else v, fires
 
 
 @njit
-def charged(integer: int, v: float, decay: float, u: float, bias: float, limit: float) -> float:
+def charged(integer: int, kept: float, u: float, bias: float, limit: float) -> float:
     """Return a neuron's voltage before the threshold test. An integer one saturates at `limit`."""
-    v = decayed(v, decay, integer) + u + bias
+    v = kept + u + bias
     return min(max(v, -limit), limit) if integer else v
 
 

@@ -33,15 +33,25 @@ def pack(rows: Array) -> Array:
 
 
 def row_adder(width: int) -> Any:
-    """Make `add(total, weights, runs, starts, rows, values, first, last)` for rows of `width` bytes.
+    """Make `add(total, weights, runs, starts, rows, values, first, last, scale)` for rows of `width` bytes.
 
     A run (p, q, shift) has the events k from `starts[p]` to `starts[q]`. For each from `first` to `last`, it adds
-    `values[k] * weights[shift + rows[k]]` to `total`. Weights are float64, or packed. Packed ones are summed in 16
-    bits, and the caller sees to it that this cannot overflow. If `values` is None, each is 1.
+    `scale * values[k] * weights[shift + rows[k]]` to `total`, which starts from zero if `first` is 0. Weights are
+    float64, or packed. Packed ones are summed in 16 bits, and the caller sees to it that this cannot overflow. If
+    `values` is None, each is 1.
     """
 
     def typer(
-        _: Any, total: Any, weights: Any, runs: Any, starts: Any, rows: Any, values: Any, first: Any, last: Any
+        _: Any,
+        total: Any,
+        weights: Any,
+        runs: Any,
+        starts: Any,
+        rows: Any,
+        values: Any,
+        first: Any,
+        last: Any,
+        scale: Any,
     ) -> Any:
         def generate(context: Any, b: Any, signature: Any, args: Any) -> Any:
             total_at, weights_at, runs_at, starts_at, rows_at = pointers(context, b, signature, args, *range(5))
@@ -63,10 +73,13 @@ def row_adder(width: int) -> Any:
                     sums.add(b.load(b.gep(shifted, [entry(rows_at, loop.index)]), align=1), value)
                     body = b.block
                 _never_unroll(body.terminator)
-            sums.flush(total_at)
+            with b.if_else(b.icmp_signed("==", args[6], index(0)), likely=True) as branches:
+                for branch, is_first in zip(branches, (True, False), strict=True):
+                    with branch:
+                        sums.flush(total_at, args[8], is_first)
             return context.get_dummy_value()
 
-        return types.void(total, weights, runs, starts, rows, values, types.intp, types.intp), generate
+        return types.void(total, weights, runs, starts, rows, values, types.intp, types.intp, total.dtype), generate
 
     return intrinsic(typer)
 
@@ -122,10 +135,13 @@ class _FloatSums:
         b = self.builder
         b.store(b.fadd(b.load(self.sum), b.fmul(weights, splat(b, value, self.vector))), self.sum)
 
-    def flush(self, total_at: Any) -> None:
+    def flush(self, total_at: Any, scale: Any, is_first: bool) -> None:
         b = self.builder
-        total_at = b.bitcast(total_at, self.vector.as_pointer())
-        b.store(b.fadd(b.load(total_at, align=1), b.load(self.sum)), total_at, align=1)
+        at, scaled = (
+            b.bitcast(total_at, self.vector.as_pointer()),
+            b.fmul(b.load(self.sum), splat(b, scale, self.vector)),
+        )
+        b.store(scaled if is_first else b.fadd(b.load(at, align=1), scaled), at, align=1)
 
 
 class _PackedSums:
@@ -143,11 +159,12 @@ class _PackedSums:
         for running, term in zip(self.sums, terms, strict=True):
             b.store(b.add(b.load(running), term), running)
 
-    def flush(self, total_at: Any) -> None:
+    def flush(self, total_at: Any, scale: Any, is_first: bool) -> None:
         b, wide = self.builder, ir.VectorType(INT32, self.vector.count)
         words, high, values = map(b.load, self.sums)
         excess = splat(b, b.mul(values, self.vector.element(128)), self.vector)
         low = b.sub(b.sub(words, b.shl(high, self.vector(8))), excess)
         for i, half in enumerate((low, high)):
             at = b.gep(b.bitcast(total_at, wide.as_pointer()), [INT32(i)])
-            b.store(b.add(b.load(at, align=1), b.sext(half, wide)), at, align=1)
+            scaled = b.mul(b.sext(half, wide), splat(b, scale, wide))
+            b.store(scaled if is_first else b.add(b.load(at, align=1), scaled), at, align=1)

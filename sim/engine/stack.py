@@ -25,7 +25,7 @@ from spikerig.sim.engine.threads import add_atomically, wait_until
 
 _PARTS = 8  # tasks for each layer
 _REPEATS = 4  # the greatest value up to which an event is listed again rather than multiplied
-_TOGETHER = 512  # neurons of adjacent pixels that fire in one loop
+_TOGETHER = 1024  # neurons of adjacent pixels that fire in one loop
 _INPUT = 0
 # A population's activity is at `at`, and its events at `events` and `starts`, each times the number of steps.
 _POPULATION = np.dtype(
@@ -130,14 +130,7 @@ class Stack:
 
         def take_tasks() -> None:
             width = self.code.table.shape[1]
-            _run(
-                self.code,
-                work,
-                n_steps,
-                np.zeros(width, np.int32),
-                np.empty(width, np.int32),
-                np.empty((3, width), "f4"),
-            )
+            _run(self.code, work, n_steps, aligned((width,), np.int32), aligned((3, width), np.float32))
 
         if recruit:
             recruit(take_tasks)
@@ -199,7 +192,7 @@ class Stack:
 
 
 @kernel(_nrt=False)
-def _run(code: _Code, work: _Work, n_steps: int, total: Array, drive: Array, state: Array) -> None:
+def _run(code: _Code, work: _Work, n_steps: int, drive: Array, state: Array) -> None:
     n_tasks = len(code.tasks)
     while True:
         sample, k = divmod(add_atomically(work.counts, 0), n_tasks)
@@ -214,7 +207,7 @@ def _run(code: _Code, work: _Work, n_steps: int, total: Array, drive: Array, sta
                 for i in range(np.uint64(size)):
                     work.kept[sample, np.uint64(to) + i] = work.activity[np.uint64(at) + i]
         else:
-            _fire(code, code.tasks[k], work, sample, n_steps, total, drive, state)
+            _fire(code, code.tasks[k], work, sample, n_steps, drive, state)
         add_atomically(work.counts, 8)
 
 
@@ -243,13 +236,11 @@ def _list(code: _Code, task: Array, work: _Work, sample: int, n_steps: int) -> N
 
 
 @njit(_nrt=False)
-def _fire(
-    code: _Code, task: Array, work: _Work, sample: int, n_steps: int, total: Array, drive: Array, state: Array
-) -> None:
+def _fire(code: _Code, task: Array, work: _Work, sample: int, n_steps: int, drive: Array, state: Array) -> None:
     """Take one block of channels of some pixels through all the steps."""
     p, activity = code.populations[task["population"]], work.activity
     source, other, skipped = code.populations[p["source"]], code.populations[p["other"]], task["block"] * p["lanes"]
-    rule = neurons.Rule(1, p["graded"], p["rectify"], p["has_current"], p["subtracts"], p["refractory"])
+    rule = neurons.Rule(1, p["graded"], p["rectify"], p["leaks"], p["has_current"], p["subtracts"], p["refractory"])
     is_join, is_plain = p["is_join"], not (rule.graded or rule.has_current or rule.subtracts or rule.refractory)
     lanes, column = p["lanes"], p["column"] + skipped
     weights, scale = code.weights[p["weights"] + task["block"] * p["block_size"] :], np.int32(p["scale"])
@@ -279,12 +270,12 @@ def _fire(
                 for k in range(count):
                     runs = code.runs[p["runs"] + (first + k) * p["n_runs"] :][: p["n_runs"]]
                     if source["levels"]:
-                        accumulate(total[k * lanes :], weights, lanes, runs, starts, events, None, p["burst"])
+                        accumulate(drive[k * lanes :], weights, lanes, runs, starts, events, None, p["burst"], scale)
                     else:
-                        accumulate(total[k * lanes :], weights, lanes, runs, starts, events, values, p["burst"])
-                for i in range(np.uint64(count * lanes)):
-                    drive[i], total[i] = total[i] * scale, 0
-            if is_plain:  # a constant rule compiles to a loop with only what it needs
-                neurons.update(neurons.Rule(1, 0, 0, 0, 0, 0), code.table, column, state, drive, out, 0, n)
+                        accumulate(drive[k * lanes :], weights, lanes, runs, starts, events, values, p["burst"], scale)
+            if is_plain and rule.leaks:  # a constant rule compiles to a loop with only what it needs
+                neurons.update(neurons.Rule(1, 0, 0, 1, 0, 0, 0), code.table, column, state, drive, out, 0, n)
+            elif is_plain:
+                neurons.update(neurons.Rule(1, 0, 0, 0, 0, 0, 0), code.table, column, state, drive, out, 0, n)
             else:
                 neurons.update(rule, code.table, column, state, drive, out, 0, n)

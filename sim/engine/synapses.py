@@ -16,6 +16,7 @@ from spikerig.models.arrays import Array, aligned
 from spikerig.models.jit import kernel
 from spikerig.models.network import Network
 from spikerig.models.projections import Conv, Dense, OneToOne, Projection
+from spikerig.models.ranges import Range
 from spikerig.sim.engine import layout
 from spikerig.sim.engine.simd import SET_BITS, append_nonzero, pack, row_adder
 
@@ -23,6 +24,7 @@ from spikerig.sim.engine.simd import SET_BITS, append_nonzero, pack, row_adder
 Synapses: TypeAlias = Callable[[Array, Array], None]
 
 _INT16_MAX = 2**15 - 1
+_ALL = 2**31  # events
 _EVENTS_AT_ONCE = 2**16  # keeps a group of rows' events in the second-level cache
 _REPEATS = 1.7  # the mean value up to which an event is repeated rather than multiplied
 _ROW_BYTES = (16, 32, 64, 128)  # the widest takes half of the registers of AVX2
@@ -92,12 +94,19 @@ def _runs(conv: Conv, source: tuple[int, ...]) -> Array:
     return np.stack([first, first + inside.sum(axis=2), shift], axis=2).astype(np.int32)
 
 
+def _reach(weights: Array, source: Range) -> float:
+    """Return the greatest size that any row's sum can have."""
+    sizes, sums = np.abs(weights).sum(axis=1), weights.sum(axis=1)
+    return float((sizes if source.low < 0 else (sizes + np.abs(sums)) / 2).max() * source.magnitude)
+
+
 class Gather:
     """A convolution, or a dense layer as a convolution of one pixel: each event adds one row of weights."""
 
     def __init__(self, net: Network, projection: Projection, weights: Array, runs: Array, channels: int) -> None:
         self.runs, self.channels, self.peak = runs, channels, max(float(np.abs(weights).max()), 1)
         self.narrow = self.is_narrow(net, projection)
+        self.may_overflow = self.narrow and _reach(weights, net.ranges[projection.source]) > _INT16_MAX
         self.value_type = np.int16 if self.narrow else np.float64
         self.scale = np.int32(2**projection.exponent) if self.narrow else 2.0**projection.exponent
         size = 1 if self.narrow else 8
@@ -118,7 +127,7 @@ class Gather:
 
     def burst(self, largest: float) -> int:
         """Return how many events of this value can be summed before 16 bits might overflow."""
-        return int(_INT16_MAX / (self.peak * max(largest, 1))) if self.narrow else 2**31
+        return int(_INT16_MAX / (self.peak * max(largest, 1))) if self.may_overflow else _ALL
 
     def __call__(self, x: Array, drive: Array) -> None:
         n_rows, size = min(max(_EVENTS_AT_ONCE // x.shape[1], 1), len(x)), x.shape[1]
@@ -173,17 +182,18 @@ def accumulate(
     neurons: Array,
     values: Array | None,
     burst: int,
+    scale: float,
 ) -> None:
-    """Add a block's row of weights to `total` for each event in an output pixel's runs, which are in order."""
+    """Sum into `total` a block's row of weights for each event in an output pixel's runs, which are in order."""
     first, room = 0, burst
-    for run in range(len(runs)):
+    for run in range(len(runs) if burst < _ALL else 0):
         start, end = starts[runs[run, 0]], starts[runs[run, 1]]
         while end - start > room:  # the 16-bit sums are full, so widen them
-            _add(total, block, row_bytes, runs, starts, neurons, values, first, start + room)
+            _add(total, block, row_bytes, runs, starts, neurons, values, first, start + room, scale)
             first = start = start + room
             room = burst
         room -= end - start
-    _add(total, block, row_bytes, runs, starts, neurons, values, first, 2**31)
+    _add(total, block, row_bytes, runs, starts, neurons, values, first, _ALL, scale)
 
 
 @njit(inline="always")
@@ -197,15 +207,16 @@ def _add(
     values: Any,
     first: int,
     last: int,
+    scale: float,
 ) -> None:
     if row_bytes == 128:
-        _add_128(total, block, runs, starts, neurons, values, first, last)
+        _add_128(total, block, runs, starts, neurons, values, first, last, scale)
     elif row_bytes == 64:
-        _add_64(total, block, runs, starts, neurons, values, first, last)
+        _add_64(total, block, runs, starts, neurons, values, first, last, scale)
     elif row_bytes == 32:
-        _add_32(total, block, runs, starts, neurons, values, first, last)
+        _add_32(total, block, runs, starts, neurons, values, first, last, scale)
     else:
-        _add_16(total, block, runs, starts, neurons, values, first, last)
+        _add_16(total, block, runs, starts, neurons, values, first, last, scale)
 
 
 @kernel(_nrt=False)
@@ -233,11 +244,10 @@ def _gather(
             for r in range(len(rows)):
                 out = drive[first_row + r]
                 for pixel in range(len(runs)):
-                    accumulate(total, blocks[block], row_bytes, runs[pixel], starts[r], neurons, values, burst)
+                    accumulate(total, blocks[block], row_bytes, runs[pixel], starts[r], neurons, values, burst, scale)
                     at = np.uint64(pixel * channels + block * lanes)
                     for lane in range(np.uint64(width)):
-                        out[at + lane] += total[lane] * scale
-                        total[lane] = 0
+                        out[at + lane] += total[lane]
 
 
 @kernel()

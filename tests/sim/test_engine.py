@@ -49,13 +49,25 @@ def test_integer_convolutions_are_exact_past_16_bits(channels, high, fill):
     np.testing.assert_array_equal(output.reshape(expected.shape), expected)
 
 
+@pytest.mark.parametrize("n", [258, 259, 516, 518])
+@pytest.mark.parametrize("low", [0, -1])
+def test_sums_at_the_edge_of_16_bits_are_exact(n, low):
+    """258 weights of 127 just fit. With signed input, the negative weights add to the same sum."""
+    weight = np.array([np.full(n, 127), np.full(n, -127), np.resize([127, -127], n)])
+    x = np.array([[np.ones(n), np.resize([1, low], n), np.resize([low, 1], n)]])
+    for row in weight:
+        populations = {"in": Input(n, kind="values", low=low, high=1), "out": Graded(1)}
+        net = Network(populations, [spikerig.Dense("in", "out", row[None])], "out", integer=True)
+        np.testing.assert_array_equal(spikerig.run(net, x).output[..., 0], x @ row)
+
+
 @pytest.mark.parametrize(
     ("model", "join", "width", "shape"),
     [("sew34", "add", 16, (2, 7, 10)), ("sew-small", "iand", 40, (3, 16, 16)), ("sew50", "add", 5, (1, 9, 4))],
 )
-@pytest.mark.parametrize("is_constant", [True, False])
-def test_the_stack_gives_the_spikes_that_its_layers_do_one_by_one(model, join, width, shape, is_constant):
-    net = sew(join, "lif", model, shape, width=width).integer_network()
+@pytest.mark.parametrize(("is_constant", "neuron"), [(True, "if"), (True, "lif"), (False, "lif")])
+def test_the_stack_gives_the_spikes_that_its_layers_do_one_by_one(model, join, width, shape, is_constant, neuron):
+    net = sew(join, neuron, model, shape, width=width).integer_network()
     x = images(shape, 9) if is_constant else images(shape, 9).reshape(3, 3, *shape)
     assert engine._compiled(net, stacks=True).stack.names == list(net.populations)[:-2]
     assert spikerig.conform(net, x, spikerig.run(net, x, record="all"), voltages=True).conforms
