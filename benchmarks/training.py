@@ -3,7 +3,6 @@
 Both sides step by SGD. With `--gpu`, it times `sew34` beside SpikingJelly's fastest setting under autocast.
 """
 
-import contextlib
 import itertools
 import sys
 import tempfile
@@ -51,10 +50,10 @@ def stock_steps(peer: Stock, split: Split):
 
 
 def fastest_on_gpu(model, split: Split) -> float:
-    """Try each of SpikingJelly's backends, compiled and not. One that is not installed is passed over."""
+    """Try each of SpikingJelly's backends, compiled and not. One that fails is named, as it may be the fastest."""
     times = []
     for backend, layout, compiled in itertools.product(("torch", "cupy", "triton"), LAYOUTS, (False, True)):
-        with contextlib.suppress(ImportError, NotImplementedError, RuntimeError):
+        try:
             peer = Stock(model, layout)
             for node in peer.modules():
                 if hasattr(node, "backend"):
@@ -62,6 +61,8 @@ def fastest_on_gpu(model, split: Split) -> float:
             if compiled:
                 peer.body.compile()
             times.append(seconds(stock_steps(peer, split)))
+        except (ImportError, RuntimeError) as error:
+            print(f"Passed over SpikingJelly's {backend} backend, {layout}, {compiled=}: {error}", file=sys.stderr)
     return min(times)
 
 

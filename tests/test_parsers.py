@@ -19,17 +19,18 @@ def damaged(data, rng):
 @pytest.mark.parametrize("name", PARSERS)
 def test_a_damaged_file_is_read_or_refused(name, tmp_path):
     (make, read), path, rng, refused = PARSERS[name], tmp_path / "input", np.random.default_rng(0), 0
+    n_tries = 8 if name == "hdf5" else 150  # each of those takes a process
     for valid in make(path):
         path.write_bytes(valid)
         read(path)
-        for _ in range(8 if name == "hdf5" else 150):  # each of those takes a process
+        for _ in range(n_tries):
             path.write_bytes(damaged(valid, rng))
             try:
                 result = read(path)
                 refused += name == "frames" and None in result
             except InputError:
                 refused += 1
-    assert refused
+    assert refused > n_tries // 15
 
 
 def test_a_file_on_which_hdf5_loops_is_refused(tmp_path):

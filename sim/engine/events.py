@@ -61,6 +61,9 @@ class State(NamedTuple):
     n_due: Array
     due: Array
     due_values: Array
+    active: Array  # this and the rest are scratch for one step, which the samples share
+    values: Array
+    fired: Array
 
     @classmethod
     def at_rest(cls, cycle: Cycle, n_samples: int) -> State:
@@ -75,7 +78,8 @@ class State(NamedTuple):
             np.zeros((n_samples, n), kind)
             for n, kind in (*kinds, (cycle.has_ring * cycle.depth * size, "f8"), (cycle.depth, "u8"))
         )
-        return cls._make([v, u, *zeros, np.empty(queue, np.uint32), np.empty(queue)])
+        scratch = np.empty(size, np.uint32), np.empty(size), np.zeros(size, np.uint8)
+        return cls._make([v, u, *zeros, np.empty(queue, np.uint32), np.empty(queue), *scratch])
 
 
 class Tap(NamedTuple):
@@ -86,40 +90,16 @@ class Tap(NamedTuple):
     columns: Array
 
 
+# It allocates nothing, so it does without counting references, which would cost more than a small network's step.
+@kernel(_nrt=False)
 def recur(
-    cycle: Cycle,
-    now: int,
-    state: State,
-    drive: Array,
-    tap: Tap,
-    learning: Learning | None,
-    thread: int,
-    mail: Array,
+    cycle: Cycle, now: int, state: State, drive: Array, tap: Tap, learning: Learning | None, thread: int, mail: Array
 ) -> None:
     """Run a cycle, whose first neurons take `drive`, which has one step if it is constant.
 
     Through `mail`, this `thread` meets those that run the cycle's other shares.
     """
-    size = state.voltages.shape[1]
-    scratch = np.empty(size, np.uint32), np.empty(size), np.zeros(size, np.uint8)
-    _recur(cycle, now, state, drive, tap, learning, thread, mail, *scratch)
-
-
-# It allocates nothing, so it does without counting references, which would cost more than a small network's step.
-@kernel(_nrt=False)
-def _recur(
-    cycle: Cycle,
-    now: int,
-    state: State,
-    drive: Array,
-    tap: Tap,
-    learning: Learning | None,
-    thread: int,
-    mail: Array,
-    active: Array,
-    values: Array,
-    fired: Array,
-) -> None:
+    active, values, fired = state.active, state.values, state.fired
     size, depth, n_exchanges = len(active), cycle.depth, 0
     for sample in range(len(drive)):
         v, u, busy_until, turn = state.voltages[sample], state.currents[sample], depth + 1, now % depth

@@ -16,7 +16,7 @@ from spikerig.models.arrays import Array, aligned
 from spikerig.models.jit import kernel
 from spikerig.models.network import Network
 from spikerig.models.projections import Conv, Dense, OneToOne, Projection
-from spikerig.models.ranges import Range
+from spikerig.models.ranges import drive_bounds
 from spikerig.sim.engine import layout
 from spikerig.sim.engine.simd import SET_BITS, append_nonzero, pack, row_adder
 
@@ -94,19 +94,14 @@ def _runs(conv: Conv, source: tuple[int, ...]) -> Array:
     return np.stack([first, first + inside.sum(axis=2), shift], axis=2).astype(np.int32)
 
 
-def _reach(weights: Array, source: Range) -> float:
-    """Return the greatest size that any row's sum can have."""
-    sizes, sums = np.abs(weights).sum(axis=1), weights.sum(axis=1)
-    return float((sizes if source.low < 0 else (sizes + np.abs(sums)) / 2).max() * source.magnitude)
-
-
 class Gather:
     """A convolution, or a dense layer as a convolution of one pixel: each event adds one row of weights."""
 
     def __init__(self, net: Network, projection: Projection, weights: Array, runs: Array, channels: int) -> None:
         self.runs, self.channels, self.peak = runs, channels, max(float(np.abs(weights).max()), 1)
         self.narrow = self.is_narrow(net, projection)
-        self.may_overflow = self.narrow and _reach(weights, net.ranges[projection.source]) > _INT16_MAX
+        bounds = drive_bounds(net[projection.target].shape, [projection], net.ranges) if self.narrow else ()
+        self.may_overflow = any(np.abs(bound).max() > _INT16_MAX * 2**projection.exponent for bound in bounds)
         self.value_type = np.int16 if self.narrow else np.float64
         self.scale = np.int32(2**projection.exponent) if self.narrow else 2.0**projection.exponent
         size = 1 if self.narrow else 8
