@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Any
 
 from llvmlite import ir
-from llvmlite.binding import get_host_cpu_features
+from numba import config
+from numba.core.codegen import get_host_cpu_features
 
 INT32 = ir.IntType(32)
-_features = cache(get_host_cpu_features)
+_FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 
 
 def cpu_has(*features: str) -> bool:
-    """Tell whether this CPU has any of the features, by LLVM's names for them."""
-    return any(_features().get(feature) for feature in features)
+    """Tell whether the CPU that Numba compiles for has any of the features, by LLVM's names for them."""
+    return any(f"+{feature}" in _FEATURES for feature in features)
 
 
 def pointers(context: Any, builder: Any, signature: Any, args: Any, *which: int) -> list[Any]:

@@ -111,6 +111,6 @@ def encode_port(net: Network, name: str, x: Array) -> Array:
     encoded = np.empty(values.shape, signal_dtype(net, name))
     step = max(_CHUNK // values[0].size, 1)
     for i in range(0, len(values), step):
-        chunk = values[i : i + step]
+        chunk = np.ascontiguousarray(values[i : i + step])  # or each pass over transposed images goes 3 at a time
         encoded[i : i + step] = chunk if port.kind == "spikes" else port.encode(chunk, net.integer)
     return np.broadcast_to(encoded, x.shape)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from spikerig.models.arrays import Array, aligned
 from spikerig.models.jit import kernel
 from spikerig.models.network import Network
 from spikerig.models.projections import Conv, OneToOne
-from spikerig.sim.engine import neurons
+from spikerig.sim.engine import dots, neurons
 from spikerig.sim.engine.synapses import Gather, accumulate, gather_of, list_events
 from spikerig.sim.engine.threads import add_atomically, wait_until
 
@@ -34,7 +35,7 @@ _POPULATION = np.dtype(
         for key in (
             *("at", "size", "pixels", "levels", "events", "capacity", "starts"),
             *("column", "channels", "lanes", "together", "source", "weights", "block_size", "runs", "n_runs", "burst"),
-            *("scale", "other", "other_scale", "is_join", *neurons.Rule._fields),
+            *("scale", "other", "other_scale", "is_join", "taps", "n_taps", "n_in", *neurons.Rule._fields),
         )
     ]
 )
@@ -43,12 +44,22 @@ _TASK = np.dtype([(key, np.int64) for key in ("population", "after", "block", "f
 _LISTING, _KEEPING = -1, -2
 
 
+class _Cut(NamedTuple):
+    """How a layer falls into tasks: by blocks of channels, and by pixels, a `unit` at a time."""
+
+    n_pixels: int
+    n_blocks: int = 1
+    unit: int = 1
+
+
 class _Code(NamedTuple):
     populations: Array
     tasks: Array
     table: Array
     weights: Array
     runs: Array
+    taps: Array
+    zeros: Array
 
 
 class _Work(NamedTuple):
@@ -102,18 +113,24 @@ class Stack:
         self.tables: list[Array] = []
         self.spare: dict[int, list[list[Array]]] = defaultdict(list)
         self.weights, self.runs = [np.empty(0, np.int16)], [np.empty((0, 3), np.int32)]
-        convolved = {p.source for name in names for p in net.incoming[name] if isinstance(p, Conv)}
+        self.taps = [np.empty(0, np.int32)]
+        convs = [p for name in names for p in net.incoming[name] if isinstance(p, Conv)]
+        self.dense = {p.target for p in convs if p.source != names[_INPUT] and dots.suits(net, p)}
+        listed = {p.source for p in convs if p.target not in self.dense}
         self.size = self.capacity = self.n_starts = 0
         for i, name in enumerate(names):
             self._set(i, at=self.size, size=net[name].size)
             if i != _INPUT:
                 self.size += net[name].size
                 self._add_layer(net, i)
-            if name in convolved:
+            if name in listed:
                 self._add_listing(net, i)
         self._add_phase(_INPUT, [(_KEEPING, 0, 0)])
         weights = np.concatenate(self.weights, out=aligned((sum(map(len, self.weights)),), np.int16))
-        self.code = _Code(self.rows, np.array(self.tasks, _TASK), np.hstack(self.tables), weights, np.vstack(self.runs))
+        tasks, zeros = np.array(self.tasks, _TASK), np.zeros(max(net[name].shape[0] for name in names), np.uint8)
+        self.code = _Code(
+            self.rows, tasks, np.hstack(self.tables), weights, np.vstack(self.runs), np.hstack(self.taps), zeros
+        )
 
     def run(
         self, given: Array, n_steps: int, wanted: Collection[str], recruit: Callable[[Callable[[], None]], Any] | None
@@ -151,30 +168,47 @@ class Stack:
             self.rows[key][i] = value
 
     def _add_layer(self, net: Network, i: int) -> None:
-        population, (p, *pair) = net.neurons[self.names[i]], net.incoming[self.names[i]]
+        population, p = net.neurons[self.names[i]], net.incoming[self.names[i]][0]
         self._set(i, source=self.names.index(p.source), **neurons.rule(population, integer=True)._asdict())
-        if isinstance(p, Conv):
-            gather = gather_of(net, p)
-            (n_pixels, n_runs, _), n_blocks = gather.runs.shape, len(gather.blocks)
-            value = 1 if self.rows["levels"][self.names.index(p.source)] else net.ranges[p.source].magnitude
-            self._set(i, weights=sum(map(len, self.weights)), block_size=gather.blocks[0].size, lanes=gather.lanes)
-            self._set(i, runs=sum(map(len, self.runs)), n_runs=n_runs, burst=gather.burst(value), scale=gather.scale)
-            self.weights.append(np.pad(gather.blocks.ravel(), (0, -gather.blocks.size % 32)))
-            self.runs.append(gather.runs.reshape(-1, 3))
+        self._set(i, weights=sum(map(len, self.weights)), column=sum(table.shape[1] for table in self.tables))
+        if not isinstance(p, Conv):
+            n_pixels, n_blocks, unit = self._add_sum(net, i)
+        elif p.target in self.dense:
+            n_pixels, n_blocks, unit = self._add_dots(net, i, p)
         else:
-            n_pixels, n_blocks, scales = population.shape[1], 1, [q.weight.item() << q.exponent for q in (p, *pair)]
-            self._set(i, other=self.names.index(pair[0].source), scale=scales[0], other_scale=scales[1])
-            self._set(
-                i, lanes=population.size // n_pixels, is_join=scales == [1, 1] and neurons.is_join(net, self.names[i])
-            )
+            n_pixels, n_blocks, unit = self._add_gather(net, i, p)
         channels = population.size // n_pixels  # of a pixel, which may stand for several
-        self._set(i, column=sum(table.shape[1] for table in self.tables), channels=channels)
-        together = max(_TOGETHER // channels, 1) if channels == self.rows["lanes"][i] else 1
-        self._set(i, together=together)
+        together = _round_up(_TOGETHER / channels, unit) if channels == self.rows["lanes"][i] else 1
+        self._set(i, channels=channels, together=together)
         pixel = neurons.table(population, integer=True, block=1)[:, : population.shape[0]]
         self.tables.append(np.tile(pixel, -(-max(together * channels, self.rows["lanes"][i]) // pixel.shape[1])))
-        bounds = np.unique(np.linspace(0, n_pixels, -(-_PARTS // n_blocks) + 1).astype(int)).tolist()
+        bounds = [*range(0, n_pixels, _round_up(n_pixels * n_blocks / _PARTS, unit)), n_pixels]
         self._add_phase(i, [(block, *part) for block in range(n_blocks) for part in itertools.pairwise(bounds)])
+
+    def _add_sum(self, net: Network, i: int) -> _Cut:
+        population, pair = net[name := self.names[i]], net.incoming[name]
+        scales, n_rows = [p.weight.item() << p.exponent for p in pair], population.shape[1]
+        self._set(i, other=self.names.index(pair[1].source), scale=scales[0], other_scale=scales[1])
+        self._set(i, lanes=population.size // n_rows, is_join=scales == [1, 1] and neurons.is_join(net, name))
+        return _Cut(n_rows)
+
+    def _add_dots(self, net: Network, i: int, conv: Conv) -> _Cut:
+        (weights, taps), (n_out, n_in) = dots.lay_out(net, conv), conv.weight.shape[:2]
+        self._set(
+            i, taps=sum(map(len, self.taps)), n_taps=taps.shape[1], n_in=n_in, lanes=n_out, scale=2**conv.exponent
+        )
+        self.weights.append(weights)
+        self.taps.append(taps.ravel())
+        return _Cut(net[conv.target].size // n_out, unit=dots.PIXELS)
+
+    def _add_gather(self, net: Network, i: int, conv: Conv) -> _Cut:
+        gather = gather_of(net, conv)
+        value = 1 if self.rows["levels"][self.names.index(conv.source)] else net.ranges[conv.source].magnitude
+        self._set(i, block_size=gather.blocks[0].size, lanes=gather.lanes, scale=gather.scale)
+        self._set(i, runs=sum(map(len, self.runs)), n_runs=gather.runs.shape[1], burst=gather.burst(value))
+        self.weights.append(np.pad(gather.blocks.ravel(), (0, -gather.blocks.size % 32)))
+        self.runs.append(gather.runs.reshape(-1, 3))
+        return _Cut(len(gather.runs), len(gather.blocks))
 
     def _add_listing(self, net: Network, i: int) -> None:
         (_, height, width), high = net[self.names[i]].shape, int(net.ranges[self.names[i]].high)
@@ -189,6 +223,10 @@ class Stack:
     def _add_phase(self, i: int, tasks: Sequence[tuple[int, int, int]]) -> None:
         """Add tasks that may run together, once all earlier ones are done."""
         self.tasks += [(i, len(self.tasks), *task) for task in tasks]
+
+
+def _round_up(x: float, unit: int) -> int:
+    return math.ceil(x / unit) * unit
 
 
 @kernel(_nrt=False)
@@ -256,7 +294,10 @@ def _fire(code: _Code, task: Array, work: _Work, sample: int, n_steps: int, driv
                 state[row, np.uint64(column) + i] = 0
         for t in range(n_steps):
             out = _step_of(p, activity, n_steps, t)[at:]
-            if not p["n_runs"]:
+            if p["n_taps"]:
+                x, taps = _step_of(source, activity, n_steps, t), code.taps[p["taps"] + first * p["n_taps"] :]
+                dots.convolve(drive, count, lanes, x, code.zeros, taps, p["n_taps"], p["n_in"], weights, scale)
+            elif not p["n_runs"]:
                 a, b = _step_of(source, activity, n_steps, t)[at:], _step_of(other, activity, n_steps, t)[at:]
                 other_scale = np.int32(p["other_scale"])
                 if is_join:  # its bytes are the sum itself

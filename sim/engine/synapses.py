@@ -65,6 +65,12 @@ def gather_of(net: Network, conv: Conv) -> Gather:
     return Gather(net, conv, weights, _runs(wide, source), source[0])
 
 
+def may_overflow(net: Network, projection: Projection) -> bool:
+    """Tell whether some of a neuron's weighted events could add up to more than 16 bits hold."""
+    bounds = drive_bounds(net[projection.target].shape, [projection], net.ranges)
+    return any(np.abs(bound).max() > _INT16_MAX * 2**projection.exponent for bound in bounds)
+
+
 def _widened(conv: Conv, width: int, lanes: int) -> Conv:
     """Make adjacent output pixels the channels of one, which lies the same in memory, until they fill `lanes`.
 
@@ -100,8 +106,7 @@ class Gather:
     def __init__(self, net: Network, projection: Projection, weights: Array, runs: Array, channels: int) -> None:
         self.runs, self.channels, self.peak = runs, channels, max(float(np.abs(weights).max()), 1)
         self.narrow = self.is_narrow(net, projection)
-        bounds = drive_bounds(net[projection.target].shape, [projection], net.ranges) if self.narrow else ()
-        self.may_overflow = any(np.abs(bound).max() > _INT16_MAX * 2**projection.exponent for bound in bounds)
+        self.may_overflow = self.narrow and may_overflow(net, projection)
         self.value_type = np.int16 if self.narrow else np.float64
         self.scale = np.int32(2**projection.exponent) if self.narrow else 2.0**projection.exponent
         size = 1 if self.narrow else 8

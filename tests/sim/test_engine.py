@@ -3,12 +3,14 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from networks import chain, images, random_network, sew, spikes
+from numba.core.codegen import get_host_cpu_features
 
 import spikerig
 from spikerig import LIF, Conv, Dense, Graded, Input, InputError, Network, OneToOne, Recording, Sparse, TargetError
@@ -71,6 +73,14 @@ def test_the_stack_gives_the_spikes_that_its_layers_do_one_by_one(model, join, w
     x = images(shape, 9) if is_constant else images(shape, 9).reshape(3, 3, *shape)
     assert engine._compiled(net, stacks=True).stack.names == list(net.populations)[:-2]
     assert spikerig.conform(net, x, spikerig.run(net, x, record="all"), voltages=True).conforms
+
+
+@pytest.mark.parametrize("without", [(), ("avx512",), ("avx512", "avxvnni"), ("avx",)], ids=str)
+def test_dot_products_are_exact_with_each_instruction_set_that_this_cpu_has(without):
+    """Numba compiles for the features that it is told of, so a new CPU also tests the code for older ones."""
+    features = [f"-{f[1:]}" if f[1:].startswith(without) else f for f in get_host_cpu_features().split(",")]
+    environment = os.environ | {"NUMBA_CPU_FEATURES": ",".join(features)}
+    subprocess.run([sys.executable, Path(__file__).with_name("dot_products.py")], env=environment, check=True)
 
 
 def test_threads_that_share_one_image_are_right_on_every_call(monkeypatch):
