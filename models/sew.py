@@ -78,10 +78,11 @@ class Layer(nn.Module):
         return fire_anywhere(drive, self.neuron, shortcut)
 
     def _convolve(self, x: Tensor, weight: Tensor) -> Tensor:
-        images, stride = x.flatten(0, 1), self.conv.stride[0]
-        if winograd.suits(images, weight, stride):
-            drive = winograd.convolve(images, weight, stride)
-        elif self.conv.kernel_size == (1, 1):
+        stride = self.conv.stride[0]
+        if winograd.suits(x, weight, stride):
+            return winograd.convolve(x, weight, stride)  # with no view between, autograd sums a fork's gradients in place
+        images = x.flatten(0, 1)
+        if self.conv.kernel_size == (1, 1):
             # As a strided convolution of few channels, oneDNN's backward pass corrupts the heap on AVX2.
             drive = nn.functional.linear(images[:, ::stride, ::stride], weight.flatten(1))
         else:

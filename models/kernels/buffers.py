@@ -32,4 +32,4 @@ def _spare(size: int) -> list[Array]:
 
 def rows(x: torch.Tensor) -> Array:
     """View a contiguous tensor as a matrix, with its first axis kept."""
-    return x.detach().view(len(x), -1).numpy()
+    return x.detach().numpy().reshape(x.shape[0], -1)

@@ -16,6 +16,7 @@ from spikerig.models.kernels.buffers import empty, rows
 
 ATAN_ALPHA, SIGMOID_ALPHA = 2.0, 4.0  # the sharpness of each surrogate, as SpikingJelly has it
 _BLOCK = 4096  # neurons: few enough to stay in the cache from step to step, and enough for it to read ahead
+_SMALL_BLOCK = 512
 
 
 class Neuron(NamedTuple):
@@ -40,56 +41,102 @@ def fire(x: Tensor, norm: nn.BatchNorm2d | Tensor, neuron: Neuron, shortcut: Ten
 
 
 class _Fire(torch.autograd.Function):
+    """Even the sums for each channel are compiled: with cold caches, each small call to torch is slow."""
+
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, scale: Tensor, shift: Tensor, shortcut: Tensor | None, bn: Any, neuron: Neuron
     ) -> Tensor:
-        ctx.neuron, ctx.joins, ctx.moments = neuron, shortcut is not None, bn and _moments(x, bn)
+        drive, affine = rows(x), np.stack([scale.detach().numpy(), shift.detach().numpy()])
+        ctx.neuron, ctx.joins, ctx.affine, ctx.moments = neuron, shortcut is not None, affine, None
         if bn:
-            mean, spread = ctx.moments
-            scale, shift = scale / spread, shift - mean * scale / spread
+            momentum = 1 / int(bn.num_batches_tracked.add_(1))
+            running = bn.running_mean.numpy(), bn.running_var.numpy()
+            ctx.moments = _normalise(drive, affine, *running, bn.momentum or momentum, bn.eps, get_num_threads())
         out = empty(neuron.steps, *x.shape[1:])
-        added = rows(out)[:0] if shortcut is None else rows(shortcut.contiguous())
-        _forward(rows(x), _tiled(scale, shift), np.float32(neuron.decay), added, rows(out))
-        ctx.save_for_backward(x, scale, shift)
+        added = drive[:0] if shortcut is None else rows(shortcut.contiguous())
+        _forward(drive, affine, np.float32(neuron.decay), added, rows(out))
+        ctx.save_for_backward(x)
         return out
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (x, scale, shift), of_out = ctx.saved_tensors, gradients[0].contiguous()
-        of_x, table = empty(*x.shape), _tiled(scale, shift)
-        sums = np.zeros((get_num_threads(), *table.shape), np.float32)
-        _backward(rows(x), table, np.float32(ctx.neuron.decay), ctx.neuron.sigmoid, rows(of_out), rows(of_x), sums)
-        (of_shift, with_x), of_scale = _by_channel(sums, len(scale)), None
-        if ctx.moments:  # the batch's mean and spread depend on x too
-            (mean, spread), n = ctx.moments, x.numel() // len(scale)
-            of_scale = (with_x - mean * of_shift) / spread
-            slope = -scale * of_scale / (spread * n)
-            _combine(rows(of_x), rows(x), _tiled(scale, slope, -scale * of_shift / n - slope * mean))
+        (x,), of_out, neuron = ctx.saved_tensors, gradients[0].contiguous(), ctx.neuron
+        drive, of_drive = rows(x), rows(of_x := empty(*x.shape))
+        decay = np.float32(neuron.decay)
+        sums = _backward(drive, ctx.affine, decay, neuron.sigmoid, rows(of_out), of_drive, get_num_threads())
+        if ctx.moments is not None:
+            _denormalise(drive, ctx.affine, ctx.moments, sums, of_drive)
+        of_shift, of_scale = map(torch.from_numpy, sums)
         return of_x, of_scale, of_shift, of_out if ctx.joins else None, None, None
 
 
-def _moments(x: Tensor, bn: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:
-    """Return each channel's mean and standard deviation, and update the running ones as torch does."""
-    n, centre = x.numel() // x.shape[-1], x.view(-1, x.shape[-1])[:: -(-x.numel() // x.shape[-1] // 61)].mean(0)
-    sums = np.zeros((get_num_threads(), 2, (table := _tiled(centre)).shape[1]), np.float32)
-    _sum_powers(rows(x), table, sums)  # about a rough mean, so that the squares do not cancel
-    offset, square = _by_channel(sums, x.shape[-1]) / n
-    mean, variance = centre + offset, (square - offset**2).clamp(min=0)
-    momentum = bn.momentum or 1 / float(bn.get_buffer("num_batches_tracked") + 1)
-    bn.get_buffer("num_batches_tracked").add_(1)
-    bn.get_buffer("running_mean").lerp_(mean, momentum)
-    bn.get_buffer("running_var").lerp_(variance * n / max(n - 1, 1), momentum)
-    return mean, torch.sqrt(variance + bn.eps)
+@kernel()
+def _normalise(
+    x: Array, affine: Array, running_mean: Array, running_var: Array, momentum: float, eps: float, n_threads: int
+) -> Array:
+    """Fold the batch's statistics into the (scale, shift), and update the running ones as torch does.
+
+    Returns each channel's mean and standard deviation.
+    """
+    pixels, moments = x.reshape(-1, affine.shape[1]), np.zeros_like(affine)
+    n, some = len(pixels), pixels[:: -(-len(pixels) // 61)]
+    for pixel in some:  # the squares are summed about a rough mean, so that they do not cancel
+        for c in range(len(pixel)):
+            moments[0, c] += pixel[c] / len(some)
+    sums = _sum_powers(x, moments[:1], n_threads)
+    for c in range(affine.shape[1]):
+        mean, variance = moments[0, c] + sums[0, c] / n, max(sums[1, c] / n - (sums[0, c] / n) ** 2, 0)
+        running_mean[c] += momentum * (mean - running_mean[c])
+        running_var[c] += momentum * (variance * n / max(n - 1, 1) - running_var[c])
+        moments[0, c], moments[1, c] = mean, math.sqrt(variance + eps)
+        affine[0, c] /= moments[1, c]
+        affine[1, c] -= mean * affine[0, c]
+    return moments
 
 
-def _tiled(*values: Tensor) -> Array:
-    """Repeat values of each channel over a block of neurons."""
-    return np.tile(torch.stack(values).detach().numpy(), -(-_BLOCK // len(values[0])))
+@kernel(error_model="numpy")
+def _denormalise(x: Array, affine: Array, moments: Array, sums: Array, gradient: Array) -> None:
+    """Take the drive's gradient back through the norm, whose mean and spread depend on `x` too.
+
+    `sums` become the gradients of the norm's bias and weight.
+    """
+    n, terms = x.size // affine.shape[1], np.empty((3, affine.shape[1]), np.float32)
+    for c in range(affine.shape[1]):
+        scale, mean, spread = affine[0, c], moments[0, c], moments[1, c]
+        sums[1, c] = (sums[1, c] - mean * sums[0, c]) / spread
+        slope = -scale * sums[1, c] / (spread * n)
+        terms[0, c], terms[1, c], terms[2, c] = scale, slope, -scale * sums[0, c] / n - slope * mean
+    _combine(gradient, x, terms)
 
 
-def _by_channel(sums: Array, n_channels: int) -> Tensor:
-    return torch.from_numpy(sums.reshape(len(sums), 2, -1, n_channels).sum((0, 2)))
+@njit
+def _tiled(values: Array, block: int) -> Array:
+    """Repeat rows of a value for each channel over at least a block of neurons."""
+    n = values.shape[1]
+    table = np.empty((len(values), -(-block // n) * n), np.float32)
+    for row in range(len(values)):
+        for start in range(0, table.shape[1], n):
+            for c in range(n):
+                table[row, start + c] = values[row, c]
+    return table
+
+
+@njit
+def _zeros(n_threads: int, block: int) -> Array:
+    return np.zeros((n_threads, 2, block), np.float32)
+
+
+@njit
+def _by_channel(sums: Array, n: int) -> Array:
+    """Add up (threads, 2, block) sums."""
+    total = np.zeros((2, n), np.float32)
+    for own in sums:
+        for row in range(2):
+            for start in range(0, sums.shape[2], n):
+                for c in range(n):
+                    total[row, c] += own[row, start + c]
+    return total
 
 
 @njit(inline="always")
@@ -115,8 +162,10 @@ def _span(size: int, block: int, start: int) -> tuple[int, int]:
 
 
 @kernel(parallel=True)
-def _sum_powers(x: Array, centre: Array, sums: Array) -> None:
+def _sum_powers(x: Array, centres: Array, n_threads: int) -> Array:
+    centre = _tiled(centres, _SMALL_BLOCK)
     size, block = x.shape[1], centre.shape[1]
+    sums = _zeros(n_threads, block)
     for thread in prange(len(sums)):
         for t in range(len(x)):
             for start in _starts(size, block, thread, len(sums)):
@@ -125,10 +174,12 @@ def _sum_powers(x: Array, centre: Array, sums: Array) -> None:
                     offset = x[t, at + i] - centre[0, i]
                     sums[thread, 0, i] += offset
                     sums[thread, 1, i] += offset * offset
+    return _by_channel(sums, centres.shape[1])
 
 
 @kernel(parallel=True)
-def _forward(x: Array, table: Array, decay: float, shortcut: Array, out: Array) -> None:
+def _forward(x: Array, affine: Array, decay: float, shortcut: Array, out: Array) -> None:
+    table = _tiled(affine, _BLOCK)
     size, block, n_parts = x.shape[1], table.shape[1], 64
     for part in prange(n_parts):
         charged = np.zeros((len(out) + 1, block), np.float32)
@@ -157,8 +208,11 @@ def _slope(over: float, sigmoid: bool) -> float:
 
 
 @kernel(parallel=True, error_model="numpy")
-def _backward(x: Array, table: Array, decay: float, sigmoid: bool, of_out: Array, of_drive: Array, sums: Array) -> None:
+def _backward(x: Array, affine: Array, decay: float, sigmoid: bool, of_out: Array, of_drive: Array, n_threads: int) -> Array:
+    """Fill in the drive's gradient. Return its sum in each channel, and the sum of its products with `x`."""
+    table = _tiled(affine, _BLOCK)
     size, block, n_steps = x.shape[1], table.shape[1], len(of_out)
+    sums = _zeros(n_threads, block)
     for thread in prange(len(sums)):
         charged, of_v = np.zeros((n_steps + 1, block), np.float32), np.zeros((n_steps + 1, block), np.float32)
         for start in _starts(size, block, thread, len(sums)):
@@ -178,10 +232,12 @@ def _backward(x: Array, table: Array, decay: float, sigmoid: bool, of_out: Array
                     of_drive[t, at + i] = of_v[t, i]
                     sums[thread, 0, i] += of_v[t, i]
                     sums[thread, 1, i] += of_v[t, i] * x[t, at + i]
+    return _by_channel(sums, affine.shape[1])
 
 
 @kernel(parallel=True)
-def _combine(gradient: Array, x: Array, table: Array) -> None:
+def _combine(gradient: Array, x: Array, terms: Array) -> None:
+    table = _tiled(terms, _SMALL_BLOCK)
     size, block, n_parts = x.shape[1], table.shape[1], 64
     for part in prange(n_parts):
         for t in range(len(x)):

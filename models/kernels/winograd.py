@@ -17,7 +17,7 @@ from torch import Tensor
 
 from spikerig.models.arrays import Array
 from spikerig.models.jit import kernel
-from spikerig.models.kernels.buffers import empty, rows
+from spikerig.models.kernels.buffers import empty
 from spikerig.models.kernels.vectors import LANES, ROWS, multiplier, transform
 
 _CACHED = 2**15  # numbers in a block of transformed tiles, for the second-level cache
@@ -67,7 +67,7 @@ def suits(x: Tensor, weight: Tensor, stride: int) -> bool:
 
 
 def convolve(x: Tensor, weight: Tensor, stride: int) -> Tensor:
-    """Convolve (batch, H, W, C) images with a 1x1 kernel, or with a 3x3 one and a padding of 1."""
+    """Convolve (..., H, W, C) images with a 1x1 kernel, or with a 3x3 one and a padding of 1."""
     y: Tensor = _Convolve.apply(x.contiguous(), weight, stride)
     return y
 
@@ -106,35 +106,40 @@ def _tiling(height: int, width: int, shape: torch.Size, stride: int) -> tuple[_T
 class _Convolve(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, stride: int) -> Tensor:
-        ctx.tiling, shape = _tiling(*x.shape[1:3], weight.shape, stride)
+        ctx.tiling, shape = _tiling(*x.shape[-3:-1], weight.shape, stride)
         ctx.save_for_backward(x, weight)
-        y, scratch = empty(len(x), *shape), _scratch(ctx.tiling, min(get_num_threads(), len(x)))
-        _forward(ctx.tiling, rows(x), rows(_filters(weight, ctx.tiling)), rows(y), *scratch)
+        y, images = empty(*x.shape[:-3], *shape), _images(x)
+        scratch = _scratch(ctx.tiling, min(get_num_threads(), len(images)))
+        _forward(ctx.tiling, images, _filters(weight, ctx.tiling), _images(y), *scratch)
         return y
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None]:
         (x, weight), tiling = ctx.saved_tensors, ctx.tiling
         filters, of_x = _filters(weight.transpose(0, 1), tiling), empty(*x.shape)
-        n_threads = max(min(get_num_threads(), len(x), _MOST_PARTIAL_SUMS // filters.numel()), 1)
+        images, of_y = _images(x), _images(gradients[0].contiguous())
+        n_threads = max(min(get_num_threads(), len(images), _MOST_PARTIAL_SUMS // filters.size), 1)
         sums = empty(n_threads, *filters.shape)
-        arrays = *map(rows, (x, filters, gradients[0].contiguous(), of_x)), sums.numpy()
-        _backward(tiling, *arrays, *_scratch(tiling, n_threads))
-        of_weight = _kernel(tiling.scheme).T.repeat(1, n_threads) @ sums.flatten(0, 1)
+        _backward(tiling, images, filters, of_y, _images(of_x), sums.numpy(), *_scratch(tiling, n_threads))
+        of_weight = _kernel(tiling.scheme, n_threads).T @ sums.flatten(0, 1)
         of_weight = of_weight.view(-1, tiling.n_out, weight.shape[1], LANES).permute(1, 3, 2, 0)
         return of_x, of_weight.reshape(weight.shape), None
 
 
 @cache
-def _kernel(scheme: int) -> Tensor:
-    return torch.tensor(np.kron(_SCHEMES[scheme].kernel, _SCHEMES[scheme].kernel), dtype=torch.float32)
+def _kernel(scheme: int, copies: int = 1) -> Tensor:
+    return torch.tensor(np.kron(_SCHEMES[scheme].kernel, _SCHEMES[scheme].kernel), dtype=torch.float32).repeat(copies, 1)
 
 
-def _filters(weight: Tensor, tiling: _Tiling) -> Tensor:
+def _images(x: Tensor) -> Array:
+    return x.detach().numpy().reshape(math.prod(x.shape[:-3]), -1)
+
+
+def _filters(weight: Tensor, tiling: _Tiling) -> Array:
     """Transform a kernel, and lay each point's matrix out as (vector of outputs, input, lane)."""
     taps = weight.unflatten(0, (-1, LANES)).permute(3, 4, 0, 2, 1)
     matrix, taps = _kernel(tiling.scheme), taps.reshape(math.prod(weight.shape[2:]), -1)
-    return torch.mm(matrix, taps, out=empty(len(matrix), taps.shape[1]))
+    return torch.mm(matrix, taps, out=empty(len(matrix), taps.shape[1])).numpy()
 
 
 def _scratch(t: _Tiling, n_threads: int) -> list[Array]:
