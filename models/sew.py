@@ -80,7 +80,8 @@ class Layer(nn.Module):
     def _convolve(self, x: Tensor, weight: Tensor) -> Tensor:
         stride = self.conv.stride[0]
         if winograd.suits(x, weight, stride):
-            return winograd.convolve(x, weight, stride)  # with no view between, autograd sums a fork's gradients in place
+            # With no view in between, autograd sums the gradients of a fork in place.
+            return winograd.convolve(x, weight, stride)
         images = x.flatten(0, 1)
         if self.conv.kernel_size == (1, 1):
             # As a strided convolution of few channels, oneDNN's backward pass corrupts the heap on AVX2.

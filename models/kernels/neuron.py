@@ -16,7 +16,7 @@ from spikerig.models.kernels.buffers import empty, rows
 
 ATAN_ALPHA, SIGMOID_ALPHA = 2.0, 4.0  # the sharpness of each surrogate, as SpikingJelly has it
 _BLOCK = 4096  # neurons: few enough to stay in the cache from step to step, and enough for it to read ahead
-_SMALL_BLOCK = 512
+_SMALL_BLOCK = 512  # for a pass that takes one step at a time, whose tables then fit the first-level cache
 
 
 class Neuron(NamedTuple):
@@ -50,9 +50,9 @@ class _Fire(torch.autograd.Function):
         drive, affine = rows(x), np.stack([scale.detach().numpy(), shift.detach().numpy()])
         ctx.neuron, ctx.joins, ctx.affine, ctx.moments = neuron, shortcut is not None, affine, None
         if bn:
-            momentum = 1 / int(bn.num_batches_tracked.add_(1))
+            n_batches = int(bn.num_batches_tracked.add_(1))
             running = bn.running_mean.numpy(), bn.running_var.numpy()
-            ctx.moments = _normalise(drive, affine, *running, bn.momentum or momentum, bn.eps, get_num_threads())
+            ctx.moments = _normalise(drive, affine, *running, bn.momentum or 1 / n_batches, bn.eps, get_num_threads())
         out = empty(neuron.steps, *x.shape[1:])
         added = drive[:0] if shortcut is None else rows(shortcut.contiguous())
         _forward(drive, affine, np.float32(neuron.decay), added, rows(out))
@@ -123,11 +123,6 @@ def _tiled(values: Array, block: int) -> Array:
 
 
 @njit
-def _zeros(n_threads: int, block: int) -> Array:
-    return np.zeros((n_threads, 2, block), np.float32)
-
-
-@njit
 def _by_channel(sums: Array, n: int) -> Array:
     """Add up (threads, 2, block) sums."""
     total = np.zeros((2, n), np.float32)
@@ -165,7 +160,7 @@ def _span(size: int, block: int, start: int) -> tuple[int, int]:
 def _sum_powers(x: Array, centres: Array, n_threads: int) -> Array:
     centre = _tiled(centres, _SMALL_BLOCK)
     size, block = x.shape[1], centre.shape[1]
-    sums = _zeros(n_threads, block)
+    sums = np.zeros((n_threads, 2, block), np.float32)
     for thread in prange(len(sums)):
         for t in range(len(x)):
             for start in _starts(size, block, thread, len(sums)):
@@ -208,11 +203,13 @@ def _slope(over: float, sigmoid: bool) -> float:
 
 
 @kernel(parallel=True, error_model="numpy")
-def _backward(x: Array, affine: Array, decay: float, sigmoid: bool, of_out: Array, of_drive: Array, n_threads: int) -> Array:
+def _backward(
+    x: Array, affine: Array, decay: float, sigmoid: bool, of_out: Array, of_drive: Array, n_threads: int
+) -> Array:
     """Fill in the drive's gradient. Return its sum in each channel, and the sum of its products with `x`."""
     table = _tiled(affine, _BLOCK)
     size, block, n_steps = x.shape[1], table.shape[1], len(of_out)
-    sums = _zeros(n_threads, block)
+    sums = np.zeros((n_threads, 2, block), np.float32)
     for thread in prange(len(sums)):
         charged, of_v = np.zeros((n_steps + 1, block), np.float32), np.zeros((n_steps + 1, block), np.float32)
         for start in _starts(size, block, thread, len(sums)):

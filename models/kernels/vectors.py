@@ -11,7 +11,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from spikerig.models.arrays import Array
-from spikerig.models.llvm import cpu_has, pointers, splat
+from spikerig.models.llvm import INT32, cpu_has, pointers, splat
 
 LANES = 16
 ROWS = 8 if cpu_has("avx512f") else 4  # of a product: 8 registers of sums, which keep two multipliers busy
@@ -91,6 +91,19 @@ def multiplier(transposed: bool) -> Any:
         return types.void(a, i, i, b, i, c, i, i, types.boolean), generate
 
     return intrinsic(typer)
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, at: Any) -> Any:
+    """Ask for the line that holds `array.flat[at]` to be brought to the second-level cache. Any `at` is safe."""
+
+    def generate(context: Any, b: Any, signature: Any, args: Any) -> Any:
+        address = b.bitcast(b.gep(pointers(context, b, signature, args, 0)[0], [args[1]]), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, INT32, INT32, INT32])
+        b.call(cgutils.get_or_insert_function(b.module, kind, "llvm.prefetch.p0"), [address, *map(INT32, (0, 2, 1))])
+        return context.get_dummy_value()
+
+    return types.void(array, types.intp), generate
 
 
 def _times(b: Any, matrix: Array, values: Sequence[Any]) -> list[Any]:

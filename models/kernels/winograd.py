@@ -18,9 +18,10 @@ from torch import Tensor
 from spikerig.models.arrays import Array
 from spikerig.models.jit import kernel
 from spikerig.models.kernels.buffers import empty
-from spikerig.models.kernels.vectors import LANES, ROWS, multiplier, transform
+from spikerig.models.kernels.vectors import LANES, ROWS, multiplier, prefetch, transform
 
 _CACHED = 2**15  # numbers in a block of transformed tiles, for the second-level cache
+_LEAD = 1.25  # blocks by which to read ahead: a tile reaches into the rows below it
 _MOST_PARTIAL_SUMS = 2**27  # each thread sums a gradient of its own
 
 
@@ -128,7 +129,9 @@ class _Convolve(torch.autograd.Function):
 
 @cache
 def _kernel(scheme: int, copies: int = 1) -> Tensor:
-    return torch.tensor(np.kron(_SCHEMES[scheme].kernel, _SCHEMES[scheme].kernel), dtype=torch.float32).repeat(copies, 1)
+    return torch.tensor(np.kron(_SCHEMES[scheme].kernel, _SCHEMES[scheme].kernel), dtype=torch.float32).repeat(
+        copies, 1
+    )
 
 
 def _images(x: Tensor) -> Array:
@@ -194,10 +197,26 @@ def _collect(t: _Tiling, side: int, images: Array, first: int, count: int, plane
                 _of_in_9(images, at, table, tile, planes, place, stride, spare)
 
 
+@njit(inline="always")
+def _read_ahead(t: _Tiling, soon: tuple[Array, ...], first: int, point: int) -> None:
+    """Ask for one point's share of the next block's pixels, so that they arrive while this one is multiplied."""
+    n_points = t.reads.shape[1]
+    tile = first + t.block * (_LEAD + point / n_points)
+    for images in soon:
+        a_tile = images.shape[1] / (len(t.reads) - 1)
+        for at in range(int(tile * a_tile), int((tile + t.block / n_points) * a_tile), LANES):
+            prefetch(images, at)
+
+
 @kernel()
-def _apply(source: Array, n_from: int, filters: Array, target: Array, n_to: int, block: int, count: int) -> None:
-    """Multiply each point's (tiles, channels) by its matrix of filters."""
+def _apply(
+    t: _Tiling, side: int, source: Array, filters: Array, target: Array, first: int, count: int, soon: tuple[Array, ...]
+) -> None:
+    """Multiply each point's (tiles, channels) of one side by its matrix of filters, which gives the other side."""
+    n_from, n_to = (t.n_in, t.n_out) if side == _INPUT else (t.n_out, t.n_in)
+    block = t.block
     for point in range(len(source)):
+        _read_ahead(t, soon, first, point)
         for vector in range(n_to):
             filters_at = point * filters.shape[1] + vector * n_from * LANES * LANES
             for i in range(0, count, ROWS):
@@ -206,10 +225,20 @@ def _apply(source: Array, n_from: int, filters: Array, target: Array, n_to: int,
 
 
 @kernel()
-def _correlate(t: _Tiling, inputs: Array, gradients: Array, sums: Array, count: int, adds: bool) -> None:
+def _correlate(
+    t: _Tiling,
+    inputs: Array,
+    gradients: Array,
+    sums: Array,
+    first: int,
+    count: int,
+    adds: bool,
+    soon: tuple[Array, ...],
+) -> None:
     """Sum the gradient of each point's filters over a block's tiles."""
     n_squares, n_channels = -(-count // LANES), t.n_in * LANES
     for point in range(len(inputs)):
+        _read_ahead(t, soon, first, point)
         for vector in range(t.n_out):
             gradients_at = point * gradients.shape[1] + vector * t.block * LANES
             for channel in range(0, n_channels, ROWS):
@@ -234,7 +263,7 @@ def _forward(t: _Tiling, x: Array, filters: Array, y: Array, narrow: Array, wide
         for first in range(begin, end, block):
             count = min(block, end - first)
             _spread(own, _INPUT, x, first, count, narrow[thread])
-            _apply(narrow[thread], n_in, filters, wide[thread], n_out, block, count)
+            _apply(own, _INPUT, narrow[thread], filters, wide[thread], first, count, (x, y))
             _collect(own, _OUTPUT, y, first, count, wide[thread])
 
 
@@ -250,6 +279,6 @@ def _backward(
             count = min(block, end - first)
             _spread(own, _INPUT, x, first, count, narrow[thread])
             _spread(own, _OUTPUT, of_y, first, count, wide[thread])
-            _correlate(own, narrow[thread], wide[thread], sums[thread], count, first > begin)
-            _apply(wide[thread], n_out, filters, narrow[thread], n_in, block, count)
+            _correlate(own, narrow[thread], wide[thread], sums[thread], first, count, first > begin, (of_x,))
+            _apply(own, _OUTPUT, wide[thread], filters, narrow[thread], first, count, (x, of_y))
             _collect(own, _INPUT, of_x, first, count, narrow[thread])
