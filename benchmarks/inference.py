@@ -8,8 +8,8 @@ from functools import partial
 import numpy as np
 import torch
 from common import photographs, random_model
-from stock import LAYOUTS, Stock
-from timing import Row, main, seconds
+from stock import HAS_BF16, LAYOUTS, Stock
+from timing import Row, in_turns, main, seconds
 
 import spikerig
 
@@ -22,38 +22,38 @@ def infer(model: Stock, images: np.ndarray, autocast: bool = False) -> np.ndarra
         return model(torch.from_numpy(images).float()).float().numpy()
 
 
-def check(model, peer: Stock, autocast: bool = False) -> None:
+def agreement(model, peer: Stock, batch: np.ndarray, autocast: bool = False) -> float:
     """A spike that rounding flips changes later ones, so float networks agree only nearly."""
-    ours = spikerig.run(model.float_network(), IMAGES[:1]).output.mean(axis=1)
-    if np.corrcoef(infer(peer, IMAGES[:1], autocast).ravel(), ours.ravel())[0, 1] < 0.98:
-        raise SystemExit("The engine and SpikingJelly differ on the float network.")
+    ours = spikerig.run(model.float_network(), batch[:1]).output.mean(axis=1)
+    return np.corrcoef(infer(peer, batch, autocast)[0], ours.ravel())[0, 1]
+
+
+def compiled(model) -> Stock:
+    peer = Stock(model, torch.channels_last)
+    peer.body.compile(dynamic=False, options={"freezing": True})
+    return peer
 
 
 def beside_spikingjelly(name: str):
     model = random_model(name)
-    net, peers = model.integer_network(), [Stock(model, layout) for layout in LAYOUTS]
+    net, eager = model.integer_network(), [Stock(model, layout) for layout in LAYOUTS]
     recording = spikerig.run(net, IMAGES[:4], record="all")
     if any((recording[key] != x).any() for key, x in model.activity(IMAGES[:4]).items()):
         raise SystemExit(f"{name}: the engine and torch differ on the integer network.")
     active = np.mean([recording[key].mean() for key in net.lifs])
-    # Without bf16 in the CPU, autocast is many times slower.
-    autocast = min((False, True), key=lambda on: seconds(partial(infer, peers[1], IMAGES[:1], on), at_least=0))
     for batch in (IMAGES[:1], IMAGES):
-        job, times = (
-            f"`{name}`, {active:.0%} active, batch {len(batch)}",
-            [seconds(partial(infer, peer, batch)) for peer in peers],
-        )
-        yield Row(job, seconds(partial(spikerig.run, net, batch)), "SpikingJelly, fp32", min(times))
         torch.compiler.reset()
-        compiled = Stock(model, torch.channels_last)
-        compiled.body.compile(dynamic=False, options={"freezing": True})
-        fastest = min(*times, seconds(partial(infer, compiled, batch, autocast)))
-        yield Row(
-            job, seconds(partial(spikerig.run, net, batch)), "SpikingJelly, compiled" + ", bf16" * autocast, fastest
-        )
-        if len(batch) == 1:
-            check(model, peers[0])
-            check(model, compiled, autocast)
+        peers = [*((peer, False) for peer in eager), (compiled(model), False), *[(compiled(model), True)] * HAS_BF16]
+        agreements = [agreement(model, peer, batch, autocast) for peer, autocast in peers]
+        if min(agreements[:3]) < 0.98:
+            raise SystemExit("The engine and SpikingJelly differ on the float network.")
+        jobs = (partial(infer, peer, batch, autocast) for peer, autocast in peers)
+        ours, *times = in_turns(partial(spikerig.run, net, batch), *jobs)
+        job = f"`{name}`, {active:.0%} active, batch {len(batch)}"
+        yield Row(job, ours, "SpikingJelly, fp32", min(times[:2]))
+        yield Row(job, ours, "compiled", times[2])
+        if HAS_BF16:  # which flips so many spikes that its result is another, so it is shown and not checked
+            yield Row(job, ours, f"compiled, in bf16, which correlates at {agreements[3]:.3f}", times[3])
 
 
 def beside_lava(name: str):

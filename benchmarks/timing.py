@@ -26,11 +26,17 @@ def seconds(job: Callable[[], object], at_least: float = 1.5, warm: bool = True)
     if warm:
         job()
     times: list[float] = []
-    while len(times) < 1 + 2 * bool(at_least) or sum(times) < at_least:
+    while len(times) < 1 + 2 * (at_least >= 1) or sum(times) < at_least:
         began = time.perf_counter()
         job()
         times.append(time.perf_counter() - began)
     return statistics.median(times)
+
+
+def in_turns(*jobs: Callable[[], object], n_turns: int = 5) -> list[float]:
+    """Return each job's median time. They take turns, so that a machine's slow spells fall on all of them."""
+    turns = [[seconds(job, at_least=0.4, warm=not turn) for job in jobs] for turn in range(n_turns)]
+    return [statistics.median(times) for times in zip(*turns, strict=True)]
 
 
 def main(*benchmarks: Callable[[], Iterable[Row]]) -> None:

@@ -3,6 +3,7 @@
 Both sides step by SGD. With `--gpu`, it times `sew34` beside SpikingJelly's fastest setting under autocast.
 """
 
+import copy
 import itertools
 import sys
 import tempfile
@@ -13,8 +14,8 @@ from pathlib import Path
 import numpy as np
 import torch
 from common import photographs, random_model
-from stock import LAYOUTS, Stock
-from timing import Row, main, seconds
+from stock import HAS_BF16, LAYOUTS, Stock
+from timing import Row, in_turns, main, seconds
 from torch import nn
 
 from spikerig.host.data import Split
@@ -33,13 +34,13 @@ def ours_steps(model, split: Split, optimizer: str):
     return lambda: (trainer.learn(), float(trainer.total_loss))[1]
 
 
-def stock_steps(peer: Stock, split: Split):
+def stock_steps(peer: Stock, split: Split, autocast: bool):
     device = peer.head.weight.device
     x, y = (torch.tensor(array, device=device) for array in split)
     optimizer = torch.optim.SGD(peer.parameters(), 1e-6, momentum=0.9, weight_decay=5e-4, nesterov=True)
 
     def step() -> float:
-        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+        with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
             loss = nn.functional.cross_entropy(peer(x.float()), y)
         optimizer.zero_grad()
         loss.backward()
@@ -60,7 +61,7 @@ def fastest_on_gpu(model, split: Split) -> float:
                     node.backend = backend
             if compiled:
                 peer.body.compile()
-            times.append(seconds(stock_steps(peer, split)))
+            times.append(seconds(stock_steps(peer, split, autocast=True)))
         except (ImportError, RuntimeError) as error:
             print(f"Passed over SpikingJelly's {backend} backend, {layout}, {compiled=}: {error}", file=sys.stderr)
     return min(times)
@@ -68,14 +69,20 @@ def fastest_on_gpu(model, split: Split) -> float:
 
 def steps(name: str, batch: int, device: str = "cpu"):
     model, split = random_model(name).train().to(device), Split(photographs(batch), np.arange(batch) % 100)
-    peers, ours = [stock_steps(Stock(model, layout), split) for layout in LAYOUTS], ours_steps(model, split, "sgd")
-    if abs(ours() / peers[0]() - 1) > 0.01:
+    peers = [stock_steps(Stock(model, layout), split, autocast=device == "cuda") for layout in LAYOUTS]
+    sgd, muon = (ours_steps(copy.deepcopy(model), split, optimizer) for optimizer in ("sgd", "muon"))
+    if abs(sgd() / peers[0]() - 1) > 0.01:
         raise SystemExit(f"{name}: the first losses differ.")
-    theirs = fastest_on_gpu(model, split) if device == "cuda" else min(seconds(peer, at_least=1) for peer in peers)
-    yield Row(f"A training step of `{name}`, batch {batch}", seconds(ours, at_least=3), "SpikingJelly", theirs)
-    yield Row(
-        "and with Muon, the default, in place of SGD", seconds(ours_steps(model, split, "muon")), "SpikingJelly", theirs
-    )
+    if device == "cuda":
+        ours, default, theirs, mixed = seconds(sgd), seconds(muon), fastest_on_gpu(model, split), []
+    else:
+        peers += [stock_steps(Stock(model, layout), split, autocast=True) for layout in LAYOUTS if HAS_BF16]
+        ours, default, *times = in_turns(sgd, muon, *peers)
+        theirs, mixed = min(times[:2]), times[2:]
+    yield Row(f"A training step of `{name}`, batch {batch}", ours, "SpikingJelly", theirs)
+    if mixed:
+        yield Row("the same", ours, "SpikingJelly, in bf16", min(mixed))
+    yield Row("and with Muon, the default, in place of SGD", default, "SpikingJelly", theirs)
 
 
 def generation(name: str, n_images: int, n_members: int = 4, n_generations: int = 4):
