@@ -1,5 +1,7 @@
 """The command line."""
 
+import atexit
+import gc
 import json
 import os
 from typing import Any
@@ -58,4 +60,5 @@ def main() -> None:
     """Run the `spikerig` command."""
     # OpenMP's threads spin for milliseconds by default, which makes training many times slower on a busy machine.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    atexit.register(gc.freeze)  # or Python spends 0.4 s at exit collecting Numba's and SciPy's objects
     app(prog_name="spikerig")
