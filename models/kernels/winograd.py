@@ -204,8 +204,9 @@ def _read_ahead(t: _Tiling, soon: tuple[Array, ...], first: int, point: int) -> 
     tile = first + t.block * (_LEAD + point / n_points)
     for images in soon:
         a_tile = images.shape[1] / (len(t.reads) - 1)
-        for at in range(int(tile * a_tile), int((tile + t.block / n_points) * a_tile), LANES):
-            prefetch(images, at)
+        if a_tile * t.block <= _CACHED:  # a larger block would push the present one out
+            for at in range(int(tile * a_tile), int((tile + t.block / n_points) * a_tile), LANES):
+                prefetch(images, at)
 
 
 @kernel()

@@ -12,7 +12,7 @@ import numpy as np
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 
 from spikerig.models.arrays import Array
 from spikerig.models.llvm import INT32, cpu_has, pointers, splat
@@ -37,7 +37,14 @@ def suits(net: Network, conv: Conv) -> bool:
 
 
 def _is_exact(net: Network, conv: Conv) -> bool:
-    return _HAS_VNNI or (_HAS_AVX2 and not may_overflow(net, conv))  # which sums in 16 bits
+    """Without VNNI, the sums have 16 bits."""
+    return _HAS_VNNI or (_HAS_AVX2 and not may_overflow(net, conv))
+
+
+@register_jitable
+def _block(n_out: int) -> int:
+    """Return the channels that are summed at once: two registers of them, where that divides."""
+    return _LANES if n_out % (2 * _LANES) else 2 * _LANES
 
 
 def lay_out(net: Network, conv: Conv) -> tuple[Array, Array]:
@@ -46,7 +53,7 @@ def lay_out(net: Network, conv: Conv) -> tuple[Array, Array]:
     The weights are bytes in the order (block, tap, quad, lane, 4), viewed as words like those of other layers.
     """
     n_out, n_in = conv.weight.shape[:2]
-    lanes = _LANES if n_out % (2 * _LANES) else 2 * _LANES
+    lanes = _block(n_out)
     weights = conv.weight.reshape(n_out // lanes, lanes, n_in // _QUAD, _QUAD, -1).transpose(0, 4, 2, 1, 3)
     taps = np.pad(conv.taps(net[conv.source].shape), [(0, PIXELS), (0, 0)], constant_values=-1)
     return weights.astype(np.int8, "C").ravel().view(np.int16), np.maximum(taps * n_in, -1)
@@ -132,7 +139,7 @@ def convolve(
     scale: int,
 ) -> None:
     """Fill `total` with the sums of some pixels, and of more up to a multiple of PIXELS. `taps` begins at the first."""
-    lanes = _LANES if n_out % (2 * _LANES) else 2 * _LANES
+    lanes = _block(n_out)
     for lane in range(0, n_out, lanes):
         block = weights[lane * n_taps * n_in // weights.itemsize :]
         for pixel in range(0, n_pixels, PIXELS):
