@@ -192,17 +192,20 @@ def _update(cycle: Cycle, k: int, state: State, sample: int, active: Array, valu
             active[n] = i
             n += np.uint64(values[i] != 0)
     else:
-        n = _fire(cycle, k, state, sample, active)
+        n = _fire(cycle, k, state, sample, active, t % 2 == 1)
     for j in range(n if column >= 0 else np.uint64(0)):
         tap.activity[sample, t, np.uint64(column) + active[j] - first] = values[active[j]] if p["graded"] else 1
     return n  # type: ignore[return-value]
 
 
 @njit(inline="always")
-def _fire(cycle: Cycle, k: int, state: State, sample: int, active: Array) -> int:
+def _fire(cycle: Cycle, k: int, state: State, sample: int, active: Array, goes_back: bool) -> int:
+    """Every other step `goes_back` through the blocks, and so begins with those that are still in the cache."""
     p, table, n = cycle.populations[k], cycle.table, np.uint64(0)
     v, u, holds, first = state.voltages[sample], state.currents[sample], state.holds[sample], p["first"]
-    for at in range(first, p["last"], np.uint64(BLOCK)):
+    n_blocks = -(-np.int64(p["last"] - first) // BLOCK)
+    for turn in range(n_blocks):
+        at, before = first + np.uint64((n_blocks - 1 - turn if goes_back else turn) * BLOCK), n
         count, column = min(np.uint64(BLOCK), p["last"] - at), p["column"] + (at - first) * p["column_step"]
         block, n_filters = slice(at, at + count), np.int64(p["n_filters"])
         is_alike = not (p["column_step"] or cycle.integer)
@@ -241,6 +244,10 @@ def _fire(cycle: Cycle, k: int, state: State, sample: int, active: Array) -> int
                     place += np.uint64(1)
                 active[n] = at + place
                 n, place = n + np.uint64(holds[at + place] == 0), place + np.uint64(1)
+        if goes_back:
+            _reverse(active[before:n])
+    if goes_back:  # spikes are sent in one order, since their sums depend on it
+        _reverse(active[:n])
     held, n_held = state.held[sample], np.uint64(0)
     for j in range(state.n_held[sample, k]):
         i = held[first + j]
@@ -261,6 +268,12 @@ def _fire(cycle: Cycle, k: int, state: State, sample: int, active: Array) -> int
             n_held += np.uint64(1)
     state.n_held[sample, k] = n_held
     return n  # type: ignore[return-value]
+
+
+@njit(inline="always")
+def _reverse(x: Array) -> None:
+    for i in range(len(x) // 2):
+        x[i], x[len(x) - 1 - i] = x[len(x) - 1 - i], x[i]
 
 
 @njit(inline="always")
