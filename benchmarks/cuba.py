@@ -105,14 +105,12 @@ def rows():
     start = np.eye(STEPS, 1, dtype=np.uint8)[None]
     for n in (4000, 40_000):
         net = network(cuba := draw(n))
-        spikes, ours = (
-            np.flatnonzero(spikerig.run(net, start).output),
-            seconds(lambda net=net: spikerig.run(net, start)),
-        )
+        spikes = np.flatnonzero(spikerig.run(net, start).output)
         for peer, simulate in (("Brian2, C++ standalone", on_brian2), ("NEST", on_nest)):
             runs = [simulate(cuba, n_threads) for n_threads in THREADS]
             if not np.array_equal(runs[0][0], spikes):
                 raise SystemExit(f"The engine and {peer} differ.")
+            ours = seconds(lambda net=net: spikerig.run(net, start), at_least=3)
             yield Row(f"CUBA, {n:,} neurons, {len(spikes):,} spikes", ours, peer, min(took for _, took in runs))
 
 

@@ -78,6 +78,7 @@ class Group:
             rule, part = neurons.rule(population, net.integer), self.parts[name]
             own = {"first": part.start, "last": part.stop, "column": column, "n_filters": len(feeding[name])}
             own["column_step"] = any(x.size > 1 for x in population.parameters.values())
+            own["feeds_lifs"] = any(p.source == name and p.target in net.lifs for p in inside)
             if name in filters:
                 keep, gain = (p.weight.item() * 2.0**p.exponent for p in filters[name])
                 own |= {"graded": events.FILTER, "keep": keep, "gain": gain}

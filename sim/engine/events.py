@@ -22,7 +22,7 @@ from spikerig.sim.engine.threads import add_atomically, wait_until
 
 BLOCK = 512  # neurons that are updated together, and searched for spikes only if one of them fired
 _INDICES = ("first", "last", "column", "column_step", "n_filters")
-_SWITCHES = ("graded", "rectify", "subtracts", "refractory", "is_shared")
+_SWITCHES = ("graded", "rectify", "subtracts", "refractory", "has_current", "is_shared", "feeds_lifs")
 # A filter is a graded population that only leaks and feeds a LIF one to one, as a second synaptic current does.
 # It comes just before its LIF, and keeps and passes on the shares in `keep` and `gain`.
 POPULATION = np.dtype(
@@ -103,6 +103,7 @@ def recur(
     size, depth, n_exchanges = len(active), cycle.depth, 0
     for sample in range(len(drive)):
         v, u, busy_until, turn = state.voltages[sample], state.currents[sample], depth + 1, now % depth
+        fed_until = depth + 1  # from then on, the LIFs get nothing but through their filters
         for t in range(tap.activity.shape[1]):
             given = drive[sample, min(t, drive.shape[1] - 1)]
             is_quiet = cycle.is_restful and t >= busy_until
@@ -120,11 +121,13 @@ def recur(
                 for k in range(len(cycle.populations)):
                     if cycle.has_ring:
                         _take(cycle.populations[k], state.ring[sample, turn * size :], u)
-                    n = _update(cycle, k, state, sample, active, values, tap, t)
+                    is_fed = t < fed_until or cycle.populations[k]["first"] < len(given) or learning is not None
+                    n = _update(cycle, k, state, sample, is_fed, tap, t)
                     if cycle.populations[k]["is_shared"]:
                         n, n_exchanges = _exchange(mail, thread, n_exchanges, active, n), n_exchanges + 1
                     _send(cycle, state, sample, turn, active, values, n, cycle.populations[k]["graded"] != 0)
                     busy_until = t + depth + 1 if n else busy_until
+                    fed_until = t + depth + 1 if n and cycle.populations[k]["feeds_lifs"] else fed_until
                     if learning is not None:
                         for j in range(n):
                             fired[active[j]] = 1
@@ -175,10 +178,10 @@ def _take(p: Array, arriving: Array, u: Array) -> None:
 
 
 @njit(inline="always")
-def _update(cycle: Cycle, k: int, state: State, sample: int, active: Array, values: Array, tap: Tap, t: int) -> int:
+def _update(cycle: Cycle, k: int, state: State, sample: int, is_fed: bool, tap: Tap, t: int) -> int:
     """Advance population k, list its neurons that emit anything, and return their number."""
     p, u, n, column = cycle.populations[k], state.currents[sample], np.uint64(0), tap.columns[k]
-    first, last = p["first"], p["last"]
+    first, last, active, values = p["first"], p["last"], state.active, state.values
     if p["graded"] == FILTER:
         for i in range(first, last if column >= 0 else first):
             tap.activity[sample, t, np.uint64(column) + i - first] = u[i]
@@ -192,16 +195,16 @@ def _update(cycle: Cycle, k: int, state: State, sample: int, active: Array, valu
             active[n] = i
             n += np.uint64(values[i] != 0)
     else:
-        n = _fire(cycle, k, state, sample, active, t % 2 == 1)
+        n = _fire(cycle, k, state, sample, is_fed or p["has_current"] != 0, t % 2 == 1)
     for j in range(n if column >= 0 else np.uint64(0)):
         tap.activity[sample, t, np.uint64(column) + active[j] - first] = values[active[j]] if p["graded"] else 1
     return n  # type: ignore[return-value]
 
 
 @njit(inline="always")
-def _fire(cycle: Cycle, k: int, state: State, sample: int, active: Array, goes_back: bool) -> int:
+def _fire(cycle: Cycle, k: int, state: State, sample: int, has_current: bool, goes_back: bool) -> int:
     """Every other step `goes_back` through the blocks, and so begins with those that are still in the cache."""
-    p, table, n = cycle.populations[k], cycle.table, np.uint64(0)
+    p, table, active, n = cycle.populations[k], cycle.table, state.active, np.uint64(0)
     v, u, holds, first = state.voltages[sample], state.currents[sample], state.holds[sample], p["first"]
     n_blocks = -(-np.int64(p["last"] - first) // BLOCK)
     for turn in range(n_blocks):
@@ -226,7 +229,10 @@ def _fire(cycle: Cycle, k: int, state: State, sample: int, active: Array, goes_b
                 b["keep"],
                 b["gain"],
             )
-            n_over = _charge(0, table, column, 0, v[block], u[block], filters)
+            if has_current or n_filters > n_fused:
+                n_over = _charge(0, table, column, 0, v[block], u[block], filters)
+            else:  # its own current is all zeros, and a quarter of the memory that a step would touch
+                n_over = _charge(0, table, column, 0, v[block], None, filters)
         elif is_alike:
             n_over = _charge(0, table, column, 0, v[block], u[block], None)
         elif cycle.integer:
@@ -282,20 +288,21 @@ def _of_filter(p: Array, u: Array, offset: int) -> Array:
 
 
 @njit(_nrt=False, forceinline=True)
-def _charge(integer: int, table: Array, column: int, varies: int, v: Array, u: Array, filters: Any) -> int:
+def _charge(integer: int, table: Array, column: int, varies: int, v: Array, u: Array | None, filters: Any) -> int:
     """Charge a block of neurons, and count those that are over their threshold.
 
-    Each call has constants for `integer`, `varies` and `filters`, so each compiles to a loop with only what it needs.
+    Each call has constants for `integer`, `varies` and what is None, so compiles to a loop with only what it needs.
     """
     n_over, shared = 0, _parameters(table, column)
     for i in range(np.uint64(len(v))):
         bias, decay, threshold, current_bias, current_decay = _parameters(table, column + i) if varies else shared
-        current = u[i] + current_bias
+        current = 0.0 if u is None else u[i] + current_bias
         if filters is not None:
             x, x_keep, x_gain, y, y_keep, y_gain = filters
             current += x_gain * x[i] + y_gain * y[i]
             x[i], y[i] = x[i] * x_keep, y[i] * y_keep
-        u[i] = neurons.decayed(current, current_decay, integer)
+        if u is not None:
+            u[i] = neurons.decayed(current, current_decay, integer)
         v[i] = charged = neurons.charged(
             integer, neurons.decayed(v[i], decay, integer), current, bias, float(STATE_MAX)
         )

@@ -97,7 +97,7 @@ def test_leaky_graded_units_are_further_synaptic_currents(n_filters, size, thres
         "in": Input(5),
         "lif": LIF(size, threshold=threshold, voltage_decay=0.9, voltage_bias=0.12, refractory=3),
     }
-    projections = [Sparse.from_matrix("in", "lif", rng.random((size, 5)))]
+    projections = [Sparse.from_matrix("in", "lif", rng.random((size, 5)), delay=delay) for delay in (0, 4)]
     for i in range(n_filters):
         populations[name := f"current{i}"] = Graded(size)
         weights = rng.normal(0, 0.15, (size, size)) * (rng.random((size, size)) < (5 if n_filters == 1 else 20) / size)
@@ -108,7 +108,7 @@ def test_leaky_graded_units_are_further_synaptic_currents(n_filters, size, thres
         projections.append(OneToOne(name, "lif", 0.7))
     net = Network(populations, projections, "lif")
     assert engine._compiled(net).circuit.cycle.populations["n_filters"].sum() == n_filters
-    assert spikerig.conform(net, spikes(net, 2, 40, rate=0.05), "brian2", voltages=True).conforms
+    assert spikerig.conform(net, spikes(net, 2, 80, rate=0.02), "brian2", voltages=True).conforms
 
 
 @pytest.mark.parametrize("fair", [0, 9], ids=["idle", "busy"])
