@@ -8,5 +8,6 @@ def test_the_training_benchmark_still_runs(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
     training = importlib.import_module("training")
     monkeypatch.setattr(training, "seconds", lambda job, **_: (job(), 1.0)[1])
+    monkeypatch.setattr(training, "in_turns", lambda *jobs: list(map(training.seconds, jobs)))
     rows = [*training.steps("sew-tiny", 4), *training.generation("sew-tiny", 4, n_generations=1)]
-    assert [row.peer for row in rows] == ["SpikingJelly"] * 4  # it exits if the two first losses differ
+    assert len(rows) == 4 + training.HAS_BF16  # it exits if the two first losses differ
