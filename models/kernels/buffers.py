@@ -30,6 +30,6 @@ def _spare(size: int) -> list[Array]:
     return []
 
 
-def rows(x: torch.Tensor) -> Array:
-    """View a contiguous tensor as a matrix, with its first axis kept."""
-    return x.detach().numpy().reshape(x.shape[0], -1)
+def rows(x: torch.Tensor, axis: int = 1) -> Array:
+    """View a contiguous tensor as a matrix, whose rows hold all that is from `axis` on."""
+    return x.detach().numpy().reshape(math.prod(x.shape[:axis]), -1)

@@ -7,7 +7,7 @@ of 2. A thread takes a block of tiles through the transforms and the products wh
 from __future__ import annotations
 
 import math
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from spikerig.models.arrays import Array
 from spikerig.models.jit import kernel
-from spikerig.models.kernels.buffers import empty
+from spikerig.models.kernels.buffers import empty, rows
 from spikerig.models.kernels.vectors import LANES, ROWS, multiplier, prefetch, transform
 
 _CACHED = 2**15  # numbers in a block of transformed tiles, for the second-level cache
@@ -58,6 +58,7 @@ _of_out_6, _of_out_9 = (transform(scheme.after.T, to_planes=True) for scheme in 
 _of_in_1, _of_in_6, _of_in_9 = (transform(scheme.before.T, to_planes=False, adds=True) for scheme in _SCHEMES)
 _multiply, _multiply_transposed = multiplier(False), multiplier(True)
 _INPUT, _OUTPUT = range(2)
+_images = partial(rows, axis=-3)
 
 
 def suits(x: Tensor, weight: Tensor, stride: int) -> bool:
@@ -129,13 +130,9 @@ class _Convolve(torch.autograd.Function):
 
 @cache
 def _kernel(scheme: int, copies: int = 1) -> Tensor:
-    return torch.tensor(np.kron(_SCHEMES[scheme].kernel, _SCHEMES[scheme].kernel), dtype=torch.float32).repeat(
-        copies, 1
-    )
-
-
-def _images(x: Tensor) -> Array:
-    return x.detach().numpy().reshape(math.prod(x.shape[:-3]), -1)
+    """Return the transform of a kernel's taps. The transpose of several copies also adds up the threads' sums."""
+    side = _SCHEMES[scheme].kernel
+    return torch.tensor(np.kron(side, side), dtype=torch.float32).repeat(copies, 1)
 
 
 def _filters(weight: Tensor, tiling: _Tiling) -> Array:
