@@ -12,6 +12,8 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	# Sinabs asks for an older NIR than we do, and works with ours. Only the tests use it.
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps sinabs
 	touch $@
 
 demo: install

@@ -63,6 +63,12 @@ def retime(net: Network, least: int = 1) -> Timing:
     )
 
 
+def split_delays(net: Network) -> Network:
+    """Return the same network with one delay in each projection, for a backend that has no delay for each synapse."""
+    parts = [part for projection in net.projections for part in projection.by_delay()]
+    return net if parts == list(net.projections) else replace(net, projections=parts)
+
+
 def cut(net: Network, keep: Collection[str]) -> Network:
     """Return the populations named in `keep` as a network. Each population that drives them becomes an input."""
     neurons = {name: population for name, population in net.neurons.items() if name in keep}
@@ -85,7 +91,8 @@ def isolate(net: Network, name: str, neurons: Array | None = None) -> tuple[Netw
     projections = list(net.incoming[name])
     if neurons is not None:
         population = select_neurons(population, neurons)
-        projections = [_onto(net, projection, neurons) for projection in projections]
+        parts = [part for projection in projections for part in projection.by_delay()]
+        projections = [_onto(net, part, neurons) for part in parts]
 
     def port_of(source: str) -> str:
         return f"{name}.feedback" if source == name else source

@@ -73,6 +73,8 @@ class Backend(ABC):
     # The exact types of population and projection that it runs. A subclass of one is another kind, and is refused.
     # These are the kinds of release 0.1.0, which a plug-in that declares nothing was written for. Never add to them.
     kinds: ClassVar[frozenset[type]] = frozenset({Input, LIF, Graded, Dense, OneToOne, Sparse, Conv, STDP})
+    # Which of the kinds' `later_fields` it honours, such as "start_voltage". Release 0.1.0 had none.
+    later_fields: ClassVar[frozenset[str]] = frozenset()
     # Above this many synapses, `conform` checks a sample of each population's neurons.
     max_synapses: float = float("inf")
 
@@ -93,14 +95,18 @@ class Backend(ABC):
 
     @final
     def undeclared_kinds(self, net: Network) -> list[str]:
-        """List the populations and projections of `net` whose exact type the backend does not support."""
+        """List the populations and projections of `net` whose exact type, or later fields, the backend lacks."""
         parts: list[tuple[str, object]] = [(f"'{name}'", population) for name, population in net.populations.items()]
         parts += [(str(projection), projection) for projection in net.projections]
-        return [
+        obstacles = [
             f"{label} is of the kind {type(part).__name__}, which {self.name} has not declared"
             for label, part in parts
             if not self.supports(type(part))
         ]
+        for name, population in net.populations.items():
+            undeclared = [field for field in population.later_fields_in_use if field not in self.later_fields]
+            obstacles += [f"'{name}' has a {field}, which {self.name} has not declared" for field in undeclared]
+        return obstacles
 
     @final
     def all_obstacles(self, net: Network) -> list[str]:

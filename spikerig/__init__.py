@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from spikerig.host.reports.for_programs import write_csv as write_csv
     from spikerig.host.reports.for_programs import write_junit as write_junit
     from spikerig.host.reports.pages import write_html as write_html
+    from spikerig.models.ir.delays import Delayed as Delayed
     from spikerig.models.ir.network import Network as Network
     from spikerig.models.ir.plasticity import STDP as STDP
     from spikerig.models.ir.projections import Conv as Conv
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from spikerig.models.neurons import LIF as LIF
     from spikerig.models.neurons import Graded as Graded
     from spikerig.models.neurons import Input as Input
+    from spikerig.models.neurons import Integrator as Integrator
     from spikerig.models.quantization import quantize as quantize
     from spikerig.sim.backend import Backend as Backend
     from spikerig.sim.backend import Trace as Trace
@@ -43,7 +45,8 @@ _EXPORTS = {
     "support.errors": ("InputError", "SpikerigError", "TargetError", "UnsupportedError"),
     "models.ir.network": ("Network",),
     "models.ir.plasticity": ("STDP",),
-    "models.neurons": ("LIF", "Graded", "Input"),
+    "models.neurons": ("LIF", "Graded", "Input", "Integrator"),
+    "models.ir.delays": ("Delayed",),
     "models.ir.projections": ("Conv", "Dense", "OneToOne", "Sparse"),
     "models.quantization": ("quantize",),
     "sim.backend": ("Backend", "Trace", "connect", "run"),

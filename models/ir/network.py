@@ -21,10 +21,12 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
+from spikerig.models.encoders import Encoder
 from spikerig.models.ir import snn
 from spikerig.models.ir.plasticity import STDP
 from spikerig.models.ir.projections import Projection
 from spikerig.models.ir.ranges import drive_bounds, output_range
+from spikerig.models.ir.readout import READOUTS, Readout
 from spikerig.models.neurons import LIF, Input, Neuron, Population
 from spikerig.models.neurons.bounds import Range
 from spikerig.support.arrays import as_count
@@ -50,6 +52,8 @@ class Network:
             overflow.
         steps: The number of steps in a sample, if it is fixed. A sample may then be one image, shown at every step.
         classes: The names of the output's neurons, if it is a classifier.
+        readout: How the output over time becomes an answer: its "sum", its "max", its "last" step, or "each" step.
+        encoder: How a picture, a sound or events become input, if the network knows that.
 
     Example:
         >>> populations = {"in": Input(2), "and": LIF(1, threshold=1.5, voltage_decay=0)}
@@ -63,9 +67,12 @@ class Network:
     integer: bool = False
     steps: int | None = None
     classes: Sequence[str] = ()
+    readout: Readout = "sum"
+    encoder: Encoder | None = None
 
     def __post_init__(self) -> None:
         self._check_populations()
+        check_choice("readout", self.readout, READOUTS)
         projections = sorted(self.projections, key=attrgetter("target", "source", "delay"))
         self._set(projections=tuple(projections))
         self._set(integer=bool(self.integer))

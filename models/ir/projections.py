@@ -67,6 +67,15 @@ class Projection(ABC):
         """The furthest from zero that each weight can get during a run."""
         return np.asarray(self.weight)
 
+    @property
+    def longest_delay(self) -> int:
+        """The number of steps that the slowest synapse takes."""
+        return self.delay
+
+    def by_delay(self) -> list[Projection]:
+        """Return projections that together do what this one does, and in each of which all synapses share a delay."""
+        return [self]
+
     @abstractmethod
     def fits(self, source: Shape, target: Shape) -> bool:
         """Tell whether the weights join populations of these shapes."""

@@ -5,6 +5,8 @@ the key "spikerig" of the safetensors metadata. The header has an entry for each
 kind and its fields, in which `{"tensor": key}` stands for an array.
 
 A file on disk also has a checksum in its header: the SHA-256 of the file with zeros in the checksum's place.
+
+A network that uses nothing newer than format version 1 is written as version 1, so that its hash never changes.
 """
 
 from __future__ import annotations
@@ -13,29 +15,33 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import asdict, fields
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
+from spikerig.models.encoders import ENCODERS, Encoder
+from spikerig.models.ir.delays import Delayed
 from spikerig.models.ir.plasticity import STDP
 from spikerig.models.ir.projections import Conv, Dense, OneToOne, Projection, Sparse
-from spikerig.models.neurons import LIF, Graded, Input, Population
+from spikerig.models.neurons import LIF, Graded, Input, Integrator, Population
 from spikerig.support.arrays import Array
 from spikerig.support.errors import InputError, UnsupportedError
 from spikerig.support.file_kinds import NETWORK
 from spikerig.support.files import check_version, write_bytes
 
-VERSION = 1
+VERSION = 2
 
 # The kinds that a file can hold, by the name that it stores. A subclass is another kind, and cannot be written.
-_POPULATION_KINDS: dict[str, type] = {kind.__name__: kind for kind in (Input, LIF, Graded)}
-_PROJECTION_KINDS: dict[str, type] = {kind.__name__: kind for kind in (Dense, OneToOne, Sparse, Conv, STDP)}
+_POPULATION_KINDS: dict[str, type] = {kind.__name__: kind for kind in (Input, LIF, Graded, Integrator)}
+_PROJECTION_KINDS: dict[str, type] = {kind.__name__: kind for kind in (Dense, OneToOne, Sparse, Conv, STDP, Delayed)}
 KINDS = frozenset([*_POPULATION_KINDS.values(), *_PROJECTION_KINDS.values()])
 
 _NETWORK_KEYS = {"version", "integer", "output", "steps", "classes", "populations", "projections"}
+_VERSION_2_KEYS = {"readout", "encoder"}
+_VERSION_2_KINDS = (Integrator, Delayed)
 _BLANK_CHECKSUM = "0" * 64
 _LENGTH_BYTES = 8  # a safetensors file begins with the length of its own JSON
 
@@ -57,6 +63,10 @@ class NetworkFields(Protocol):
     def steps(self) -> int | None: ...
     @property
     def classes(self) -> Sequence[str]: ...
+    @property
+    def readout(self) -> str: ...
+    @property
+    def encoder(self) -> Encoder | None: ...
 
 
 def write(net: NetworkFields, path: str | os.PathLike[str], trained_on: str | None = None) -> None:
@@ -79,6 +89,15 @@ def write(net: NetworkFields, path: str | os.PathLike[str], trained_on: str | No
 def to_bytes(net: NetworkFields) -> bytes:
     """Serialise `net` without a checksum, as it is hashed and sent. Equal networks give equal bytes."""
     return _serialise(net, notes={})
+
+
+def format_version(net: NetworkFields) -> int:
+    """Return the oldest version of the format that can hold `net`."""
+    parts = [*net.populations.values(), *net.projections]
+    has_new_kind = any(isinstance(part, _VERSION_2_KINDS) for part in parts)
+    has_new_field = any(population.later_fields_in_use for population in net.populations.values())
+    has_new_key = net.readout != "sum" or net.encoder is not None
+    return 2 if has_new_kind or has_new_field or has_new_key else 1
 
 
 def parse(data: bytes, origin: str, make: Callable[..., Made]) -> Made:
@@ -125,7 +144,7 @@ def _serialise(net: NetworkFields, notes: dict[str, str]) -> bytes:
     }
     projections = [_to_entry(projection, f"projections/{i}", tensors) for i, projection in enumerate(net.projections)]
     header = {
-        "version": VERSION,
+        "version": format_version(net),
         "integer": net.integer,
         "output": net.output,
         "steps": net.steps,
@@ -134,6 +153,10 @@ def _serialise(net: NetworkFields, notes: dict[str, str]) -> bytes:
         "projections": projections,
         **notes,
     }
+    if net.readout != "sum":
+        header["readout"] = net.readout
+    if net.encoder is not None:
+        header["encoder"] = {"type": type(net.encoder).__name__, **asdict(net.encoder)}
     # The header is one key of the metadata, because safetensors writes several keys in an arbitrary order.
     return safetensors.numpy.save(tensors, {"spikerig": json.dumps(header, sort_keys=True)})
 
@@ -141,7 +164,10 @@ def _serialise(net: NetworkFields, notes: dict[str, str]) -> bytes:
 def _to_entry(part: Population | Projection, prefix: str, tensors: dict[str, Array]) -> dict[str, Any]:
     """Return the header's entry for `part`, and add its arrays to `tensors`, with keys that begin with `prefix`."""
     entry: dict[str, Any] = {"type": type(part).__name__}
+    unused = set(part.later_fields) - set(part.later_fields_in_use) if isinstance(part, Population) else set()
     for field in fields(part):
+        if field.name in unused:
+            continue
         value = getattr(part, field.name)
         if isinstance(value, np.ndarray):
             key = f"{prefix}/{field.name}"
@@ -152,8 +178,8 @@ def _to_entry(part: Population | Projection, prefix: str, tensors: dict[str, Arr
     return entry
 
 
-def _from_entry(entry: dict[str, Any], kinds: dict[str, type], tensors: dict[str, Array]) -> Any:
-    """Make the population or projection that an entry of the header describes, which must be one of `kinds`."""
+def _from_entry(entry: dict[str, Any], kinds: Mapping[str, type], tensors: dict[str, Array]) -> Any:
+    """Make the population, projection or encoder that an entry of the header describes. It is one of `kinds`."""
     values = {}
     for name, value in entry.items():
         values[name] = tensors[value["tensor"]] if isinstance(value, dict) else value
@@ -174,6 +200,8 @@ def _network_fields(header: dict[str, Any], tensors: dict[str, Array]) -> dict[s
         "integer": header["integer"],
         "steps": header["steps"],
         "classes": header["classes"],
+        "readout": header.get("readout", "sum"),
+        "encoder": _from_entry(header["encoder"], ENCODERS, tensors) if "encoder" in header else None,
     }
 
 
@@ -187,7 +215,7 @@ def _safetensors_metadata(data: bytes) -> dict[str, str]:
 def _check_undamaged(header: dict[str, Any], data: bytes) -> None:
     """Compare a file with its checksum, if it has one."""
     if "checksum" not in header:
-        unknown = sorted(header.keys() - _NETWORK_KEYS)
+        unknown = sorted(header.keys() - _NETWORK_KEYS - _VERSION_2_KEYS)
         if unknown:  # such as the word "checksum" with one letter damaged
             raise InputError(f"it is damaged: its header has the unknown key {unknown[0]!r}.")
         return

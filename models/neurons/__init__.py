@@ -3,6 +3,7 @@
 from spikerig.models.neurons.base import Neuron, Population, State
 from spikerig.models.neurons.graded import Graded
 from spikerig.models.neurons.input import Input
+from spikerig.models.neurons.integrator import Integrator
 from spikerig.models.neurons.lif import LIF
 
-__all__ = ["LIF", "Graded", "Input", "Neuron", "Population", "State"]
+__all__ = ["LIF", "Graded", "Input", "Integrator", "Neuron", "Population", "State"]

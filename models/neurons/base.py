@@ -29,6 +29,10 @@ class Population(ABC):
     that broadcasts to `shape`, and is held as a read-only array.
     """
 
+    # Fields that the kind gained after release 0.1.0. Each is zero or false unless it is used, and only then is it
+    # written to a file. A backend runs a population that uses one only if the backend has declared that field.
+    later_fields: ClassVar[tuple[str, ...]] = ()
+
     shape: Shape
 
     def __post_init__(self) -> None:
@@ -46,6 +50,11 @@ class Population(ABC):
         """The fields that may differ from neuron to neuron."""
         names = [each.name for each in fields(self) if each.type in ("Parameter", Parameter)]
         return {name: getattr(self, name) for name in names}
+
+    @property
+    def later_fields_in_use(self) -> list[str]:
+        """The names of those `later_fields` that are not zero or false."""
+        return [name for name in self.later_fields if np.any(getattr(self, name))]
 
     @property
     @abstractmethod
@@ -74,7 +83,8 @@ class Neuron(Population):
             It takes no part in the dynamics.
     """
 
-    # The arrays of its `State`, which all start at zero. One that is called "voltage" can be recorded.
+    # The arrays of its `State`, which start at zero unless `at_rest` says otherwise.
+    # One that is called "voltage" can be recorded.
     state_names: ClassVar[tuple[str, ...]] = ()
 
     gain: float = field(default=1.0, kw_only=True)

@@ -13,7 +13,7 @@ import numpy as np
 
 from spikerig.models.chips import ACTIVATION_UNIT, BIAS_MAX, DECAY_UNIT, STATE_MAX, WEIGHT_EXPONENT, split_bias
 from spikerig.models.neurons.base import Neuron, State
-from spikerig.models.neurons.bounds import DriveBounds, Range, check_whole, check_width
+from spikerig.models.neurons.bounds import DriveBounds, Range, check_width
 from spikerig.models.neurons.integer_form import (
     TINY,
     DriveEstimate,
@@ -25,12 +25,17 @@ from spikerig.models.neurons.integer_form import (
     relative_error,
     steady_sum,
 )
-from spikerig.support.arrays import Array, Parameter, as_count, is_whole
+from spikerig.models.neurons.membrane import (
+    charge,
+    check_decays,
+    check_integer_parameters,
+    current_bounds,
+    largest_terms,
+)
+from spikerig.support.arrays import Array, Parameter, as_count
 from spikerig.support.errors import InputError
 
 MAX_REFRACTORY = 2**16  # in steps
-_LEAST_DECAY = 1e-12  # a simulator that works with time constants cannot have a decay of exactly 0
-_DECAYS = ("voltage_decay", "current_decay")
 _TIE_TOLERANCE = 1e-9  # a threshold that is this near to a multiple of 64, relatively, is taken to equal it
 _LEAST_SCALE = 0.1  # a neuron's error is measured against at least this share of its population's usual drive
 
@@ -50,12 +55,16 @@ class LIF(Neuron):
         reset_voltage: The voltage after a spike.
         refractory: The number of steps after a spike in which the voltage is held, and the neuron cannot fire.
         inclusive: Whether a voltage that equals the threshold fires too.
+        reset_delay: Whether "subtract" waits for the next step, so that the whole threshold is taken off after the
+            decay. snnTorch does so by default.
+        start_voltage: The voltage before the first step.
 
     Example:
         >>> hidden = LIF(128, threshold=1.0, voltage_decay=0.9)
     """
 
-    state_names: ClassVar[tuple[str, ...]] = ("current", "voltage", "refractory_steps_left")
+    state_names: ClassVar[tuple[str, ...]] = ("current", "voltage", "refractory_steps_left", "fired")
+    later_fields: ClassVar[tuple[str, ...]] = ("reset_delay", "start_voltage")
 
     _: KW_ONLY
     threshold: Parameter = 1.0
@@ -67,29 +76,33 @@ class LIF(Neuron):
     reset_voltage: Parameter = 0.0
     refractory: int = 0
     inclusive: bool = False
+    reset_delay: bool = False
+    start_voltage: Parameter = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set(refractory=as_count(self.refractory, "A refractory period", most=MAX_REFRACTORY))
-        self._set(inclusive=bool(self.inclusive))
+        self._set(inclusive=bool(self.inclusive), reset_delay=bool(self.reset_delay))
         if self.reset not in ("value", "subtract"):
             raise InputError(f"A reset is 'value' or 'subtract', not {self.reset!r}.")
         if self.reset == "subtract" and self.reset_voltage.any():
             raise InputError("A neuron that resets by subtraction has no reset_voltage.")
-        for name in _DECAYS:
-            decay = self.parameters[name]
-            if (decay < 0).any() or (decay > 1).any():
-                raise InputError(f"{name} is the fraction kept at each step, so it must be from 0 to 1.")
+        if self.reset_delay and (self.reset != "subtract" or self.refractory):
+            raise InputError("reset_delay is for neurons that reset by subtraction, and have no refractory period.")
+        check_decays(self)
 
     @property
     def emits_spikes(self) -> bool:
         return True
 
+    def at_rest(self, n_samples: int) -> State:
+        state = super().at_rest(n_samples)
+        state["voltage"] += self.start_voltage
+        return state
+
     def step(self, state: State, drive: Array, integer: bool) -> Array:
-        current = decayed(state["current"], self.current_decay, integer) + drive + self.current_bias
-        voltage = decayed(state["voltage"], self.voltage_decay, integer) + current + self.voltage_bias
-        if integer:
-            voltage = np.clip(voltage, -STATE_MAX, STATE_MAX)
+        late_reset = state["fired"] * self.threshold if self.reset_delay else 0.0
+        current, voltage = charge(self, state, drive, integer, late_reset)
 
         steps_left = state["refractory_steps_left"]
         is_refractory = steps_left > 0
@@ -97,10 +110,14 @@ class LIF(Neuron):
 
         is_over = voltage >= self.threshold if self.inclusive else voltage > self.threshold
         spikes: Array = is_over & ~is_refractory
-        after_reset = voltage - self.threshold if self.reset == "subtract" else self.reset_voltage
+        if self.reset == "value":
+            voltage = np.where(spikes, self.reset_voltage, voltage)
+        elif not self.reset_delay:
+            voltage = np.where(spikes, voltage - self.threshold, voltage)
 
         state["current"] = current
-        state["voltage"] = np.where(spikes, after_reset, voltage)
+        state["voltage"] = voltage
+        state["fired"] = spikes
         state["refractory_steps_left"] = np.where(spikes, self.refractory, np.maximum(steps_left - 1, 0))
         return spikes
 
@@ -116,36 +133,14 @@ class LIF(Neuron):
         return replace(self, current_bias=current_bias, voltage_bias=voltage_bias)
 
     def term_sizes(self, values: Array, drive: Array, emitted: Array) -> Array:
-        """Return, for each step, the largest term in each voltage, with earlier terms faded by the decays."""
-        # A rounded decay adds a new error at each step, so errors fade more slowly than values: hence the roots.
-        current_fade = np.sqrt(np.maximum(self.current_decay, _LEAST_DECAY))
-        voltage_fade = np.sqrt(np.maximum(self.voltage_decay, _LEAST_DECAY))
-        biases = np.abs(self.current_bias) + np.abs(self.voltage_bias)
-        sizes = np.empty(values.shape)
-        in_current = np.zeros(values[:, 0].shape)
-        in_voltage = np.zeros(values[:, 0].shape)
-        for t in range(values.shape[1]):
-            in_current = np.maximum(current_fade * in_current, drive[:, t] + biases)
-            in_voltage = np.maximum(voltage_fade * in_voltage, in_current)
-            if self.reset == "value":
-                in_voltage = np.where(emitted[:, t], 0, in_voltage)
-            in_voltage = np.maximum(in_voltage, values[:, t])
-            sizes[:, t] = in_voltage
-        return sizes
+        return largest_terms(self, values, drive, is_reset=emitted if self.reset == "value" else None)
 
     def sum_range(self, drive: DriveBounds) -> Range:
-        """Bound the current by a geometric series. Truncation only moves it towards zero, so this holds in integers."""
-        series = 1 / np.maximum(1 - self.current_decay, np.finfo(float).eps)
-        low = ((drive.low + self.current_bias) * series).min()
-        high = ((drive.high + self.current_bias) * series).max()
-        return Range(min(float(low), 0), max(float(high), 0))
+        current = current_bounds(self, drive)
+        return Range(float(current.low.min()), float(current.high.max()))
 
     def check_integer(self, name: str, drive: DriveBounds) -> None:
-        for key, values in self.parameters.items():
-            if key not in _DECAYS:
-                check_whole(f"The {key} of '{name}'", values)
-            elif not is_whole(values * DECAY_UNIT):
-                raise InputError(f"The {key} of '{name}' must be a multiple of 1/4096 in an integer network.")
+        check_integer_parameters(self, name)
         if self.inclusive:
             raise InputError(f"Integer neurons fire on '>', but '{name}' is inclusive: lower its threshold by 1.")
         check_width(f"The current of '{name}'", self.sum_range(drive).magnitude)
@@ -155,15 +150,9 @@ class LIF(Neuron):
 
     def can_forget(self, current: Range) -> bool:
         """Tell whether the chip's strongest decay, which keeps 1/4096, wipes every voltage that `current` can cause."""
-        highest = self.threshold.max()
+        highest = max(self.threshold.max(), np.abs(self.start_voltage).max())
         lowest = current.low + self.voltage_bias.min()
         return bool(max(highest, -lowest) < DECAY_UNIT)
-
-
-def decayed(values: Array, decay: Array, integer: bool) -> Array:
-    """Return what is kept of a current or a voltage. The chip truncates it towards zero."""
-    kept: Array = values * decay
-    return np.trunc(kept) if integer else kept
 
 
 class LIFForm(IntegerForm[LIF]):
@@ -181,7 +170,13 @@ class LIFForm(IntegerForm[LIF]):
     @property
     def registers(self) -> dict[str, int]:
         half = STATE_MAX // 2  # a voltage must be able to pass the threshold without saturating
-        return {"threshold": half, "reset_voltage": half, "voltage_bias": BIAS_MAX, "current_bias": half}
+        return {
+            "threshold": half,
+            "reset_voltage": half,
+            "start_voltage": half,
+            "voltage_bias": BIAS_MAX,
+            "current_bias": half,
+        }
 
     @property
     def threshold(self) -> Threshold:
@@ -198,7 +193,7 @@ class LIFForm(IntegerForm[LIF]):
             return has_whole_biases
         leaks = lif.current_decay.any() or not np.isin(lif.voltage_decay, (0, 1)).all()
         resets_to_multiple = lif.reset == "value" and is_multiple(lif.reset_voltage, divisor)
-        return has_whole_biases and resets_to_multiple and not leaks
+        return has_whole_biases and resets_to_multiple and is_multiple(lif.start_voltage, divisor) and not leaks
 
     def on_decay_grid(self) -> Self:
         """Round the decays to multiples of 1/4096. The current's stays below 1, or the current would have no bound.
@@ -224,6 +219,7 @@ class LIFForm(IntegerForm[LIF]):
             voltage_bias=mantissa << exponent,
             current_bias=np.rint(lif.current_bias * gain / ACTIVATION_UNIT) * ACTIVATION_UNIT,
             reset_voltage=np.rint(lif.reset_voltage * gain),
+            start_voltage=np.rint(lif.start_voltage * gain),
             gain=gain,
         )
 

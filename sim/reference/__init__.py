@@ -11,9 +11,11 @@ from collections import deque
 
 import numpy as np
 
+from spikerig.models.ir.delays import Delayed
 from spikerig.models.ir.network import Network
 from spikerig.models.ir.projections import Projection
 from spikerig.models.neurons import Neuron
+from spikerig.models.passes import split_delays
 from spikerig.sim.backend import Trace
 from spikerig.sim.reference.plasticity import Learner, learner_of
 from spikerig.sim.signals import Signals, extent
@@ -25,12 +27,13 @@ class Reference(SteppingBackend):
     """Runs any kind of neuron by that kind's own `step`."""
 
     name = "reference"
+    later_fields = frozenset({"reset_delay", "start_voltage"})
 
     def supports(self, kind: type) -> bool:
-        return issubclass(kind, Neuron) or super().supports(kind)
+        return issubclass(kind, Neuron) or kind is Delayed or super().supports(kind)
 
     def begin(self, net: Network, n_samples: int) -> Simulation:
-        return _Simulation(net, n_samples)
+        return _Simulation(split_delays(net), n_samples)
 
 
 class _Simulation(Simulation):

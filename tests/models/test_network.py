@@ -110,7 +110,7 @@ def rewritten(data, header=None, poison=False):
         (lambda data: b"", "truncated"),
         (lambda data: pickle.dumps({"a": 1}), "not a .snn file"),
         (lambda data: safetensors.numpy.save({"w": np.ones(2)}), "holds no network"),
-        (lambda data: rewritten(data, {"version": 2}), "version 2.*upgrade"),
+        (lambda data: rewritten(data, {"version": 3}), "version 3.*upgrade"),
         (lambda data: rewritten(data, {"populations": 3}), "damaged header"),
         (lambda data: rewritten(data, poison=True), "NaN"),
     ],
