@@ -134,7 +134,7 @@ def delay_line_bytes(net: Network) -> int:
     """Return the memory in which a backend keeps one sample's delayed activity, at 8 bytes for each value."""
     longest: dict[str, int] = {}
     for projection in net.projections:
-        longest[projection.source] = max(longest.get(projection.source, 0), projection.delay)
+        longest[projection.source] = max(longest.get(projection.source, 0), projection.longest_delay)
     return sum(8 * net[name].size * delay for name, delay in longest.items())
 
 
