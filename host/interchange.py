@@ -33,31 +33,41 @@ _ABSOLUTE_TOLERANCE = 1e-9
 
 
 def load(
-    path: str | os.PathLike[str], dt: float | None = None, *, input_range: tuple[float, float] | None = None
+    path: str | os.PathLike[str],
+    dt: float | None = None,
+    *,
+    reset: str | None = None,
+    source: str | None = None,
+    input_range: tuple[float, float] | None = None,
 ) -> Network:
     """Load a network from a file or from a training run.
 
     Args:
         path: A `.snn` file, a `.nir` graph, or a `.uai` or `.alist` factor graph. A run's folder gives its integer
             network. A file with an unknown suffix is read as a `.snn` file.
-        dt: The length of a step in seconds, which NIR needs.
+        dt: The length of a step in seconds, which NIR needs unless `source` implies it.
+        reset: How a NIR graph's neurons reset, which exporters do not write. `docs/interchange.md` lists the choices.
+        source: The library that wrote a NIR graph: "snntorch", "norse", "sinabs" or "spikingjelly". It implies that
+            exporter's step and default reset. A warning of the class `spikerig.Notice` says what was assumed.
         input_range: The least and the greatest value that a NIR graph's inputs take. Without it, they take spikes.
 
     Example:
-        >>> net = spikerig.load("braille.nir", dt=1e-4)
+        >>> net = spikerig.load("braille.nir", source="snntorch")
     """
     path = Path(path)
     file_format = registry.format_of(path)
     if input_range and not (file_format and file_format.takes_input_range):
         takers = " or ".join(each.description for each in registry.FORMATS if each.takes_input_range)
         raise InputError(f"{path} declares its own input range: only {takers} takes one.")
+    if (reset or source) and not (file_format and file_format.takes_source):
+        raise InputError(f"{path} says how its neurons step and reset: only a NIR graph takes a source or a reset.")
     if path.is_dir():
         return Run.open(path).network()
     if file_format is None:
         return _load_without_known_suffix(path)
     if file_format.read is None:
         raise InputError(f"{path} is {file_format.description}, which can only be written. {_what_can_be_read()}")
-    return file_format.read(path, registry.ReadOptions(dt, input_range))
+    return file_format.read(path, registry.ReadOptions(dt, input_range, reset, source))
 
 
 def _load_without_known_suffix(path: Path) -> Network:

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from spikerig.support.errors import SpikerigError as SpikerigError
     from spikerig.support.errors import TargetError as TargetError
     from spikerig.support.errors import UnsupportedError as UnsupportedError
+    from spikerig.support.notices import Notice as Notice
 
 # Each name loads on first use, so that `spikerig --help` does not wait for NumPy, let alone torch.
 _EXPORTS = {
@@ -43,6 +44,7 @@ _EXPORTS = {
     "host.reports.for_programs": ("write_csv", "write_junit"),
     "host.reports.pages": ("write_html",),
     "support.errors": ("InputError", "SpikerigError", "TargetError", "UnsupportedError"),
+    "support.notices": ("Notice",),
     "models.ir.network": ("Network",),
     "models.ir.plasticity": ("STDP",),
     "models.neurons": ("LIF", "Graded", "Input", "Integrator"),

@@ -6,7 +6,9 @@ The *engine* is spikerig's own simulator. A *peer* is another backend, or a reco
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -16,7 +18,7 @@ from typer.core import TyperCommand
 
 from spikerig.host.cli.backends import resolve_target
 from spikerig.host.cli.destinations import check_output, destination, leads_to_stdout
-from spikerig.host.cli.networks import read_network
+from spikerig.host.cli.networks import read_network, with_readout
 from spikerig.host.cli.options import (
     Bits,
     Chip,
@@ -26,7 +28,10 @@ from spikerig.host.cli.options import (
     InputRange,
     Json,
     LavaPython,
+    Readout,
+    Reset,
     Seed,
+    Source,
     is_usage_error,
 )
 from spikerig.host.cli.output import Output, command
@@ -89,6 +94,9 @@ def conform(
     junit: Annotated[Path | None, destination("Write JUnit XML.")] = None,
     csv: Annotated[Path | None, destination("Write a CSV table of the accuracies on --data.")] = None,
     dt: Dt = None,
+    source: Source = None,
+    reset: Reset = None,
+    readout: Readout = None,
     input_range: InputRange = None,
     seed: Seed = 0,
     lava_python: LavaPython = None,
@@ -105,10 +113,10 @@ def conform(
         with files.failing_until_done():
             if (net is None) == (suite is None):
                 raise InputError("Give a network to check, or --suite TARGET, but not both.")
-            if suite and any([input_file, data, original, chip, bits]):
+            if suite and any([input_file, data, original, chip, bits, source, reset, readout]):
                 raise InputError(
                     "--suite has networks and inputs of its own, "
-                    "so it takes no --input, --data, --float, --chip or --bits."
+                    "so it takes no --input, --data, --float, --chip or --bits, and no --source, --reset or --readout."
                 )
             if csv and not data:
                 raise InputError("--csv tabulates accuracy, so it needs the labels of --data.")
@@ -122,8 +130,13 @@ def conform(
                 samples = Samples()
                 outcome = qualify(resolve_target(str(suite), lava_python), voltages)
             else:
-                network = read_network(net, dt, input_range, chip, bits)
-                float_network = _float_network(net, original, bool(chip or bits), dt, input_range)
+                read = partial(
+                    read_network, dt=dt, input_range=input_range, reset=reset, source=source, readout=readout
+                )
+                network = read(net, chip=chip, bits=bits, beside=original)
+                float_network = _float_network(net, original, bool(chip or bits), read)
+                if float_network is not None:
+                    float_network = with_readout(float_network, network.readout)
                 peers = [_open_peer(name, net, network, lava_python) for name in peer_names]
                 if data and not limit:
                     limit = _default_limit(peer_names)
@@ -220,7 +233,7 @@ def _open_peer(name: str, path: Path, net: Network, lava_python: str | None) -> 
 
 
 def _float_network(
-    net: Path, original: Path | None, is_quantised_here: bool, dt: float | None, input_range: tuple[float, float] | None
+    net: Path, original: Path | None, is_quantised_here: bool, read: Callable[..., Network]
 ) -> Network | None:
     """Return the network before quantising, if `--float` names it, a run holds it, or this command quantises it."""
     from spikerig.host.learning.runs import Run, is_run
@@ -229,9 +242,9 @@ def _float_network(
     if is_run(path):
         return Run.open(path).float_network()
     if original:
-        return read_network(original, dt, input_range)
+        return read(original, beside=net)
     if is_quantised_here:
-        network = read_network(net, dt, input_range)
+        network = read(net)
         return None if network.integer else network
     return None
 

@@ -14,7 +14,19 @@ from typer import Option
 from spikerig.host.cli.backends import resolve_target
 from spikerig.host.cli.destinations import check_output, destination
 from spikerig.host.cli.networks import read_network
-from spikerig.host.cli.options import Data, Dt, InputFile, InputRange, Json, LavaPython, Limit, Net
+from spikerig.host.cli.options import (
+    Data,
+    Dt,
+    InputFile,
+    InputRange,
+    Json,
+    LavaPython,
+    Limit,
+    Net,
+    Readout,
+    Reset,
+    Source,
+)
 from spikerig.host.cli.output import command
 from spikerig.host.cli.samples import read_samples
 from spikerig.support import file_kinds
@@ -38,6 +50,9 @@ def deploy(
     voltages: Annotated[bool, Option("--voltages", help="Keep the recorded populations' voltages too.")] = False,
     out: Annotated[Path | None, destination("An .npz file for the recording.")] = None,
     dt: Dt = None,
+    source: Source = None,
+    reset: Reset = None,
+    readout: Readout = None,
     input_range: InputRange = None,
     lava_python: LavaPython = None,
     as_json: Json = False,
@@ -48,7 +63,7 @@ def deploy(
         from spikerig.sim.streaming import Job
 
         backend = find_backend(resolve_target(target, lava_python))
-        network = read_network(net, dt, input_range)
+        network = read_network(net, dt, input_range, reset=reset, source=source, readout=readout)
         samples = read_samples(network, input_file, data, limit, source=net)
         if samples.inputs is None:
             raise InputError("There is nothing to run on: give --input or --data.")

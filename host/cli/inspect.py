@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from spikerig.host.cli.networks import read_network
-from spikerig.host.cli.options import Data, Dt, InputFile, InputRange, Json, Limit, Net
+from spikerig.host.cli.options import Data, Dt, InputFile, InputRange, Json, Limit, Net, Readout, Reset, Source
 from spikerig.host.cli.output import Output, command
 from spikerig.host.cli.samples import read_samples
 from spikerig.support.text import counted
@@ -36,6 +36,9 @@ def inspect(
     data: Data = None,
     limit: Limit = 100,
     dt: Dt = None,
+    source: Source = None,
+    reset: Reset = None,
+    readout: Readout = None,
     input_range: InputRange = None,
     as_json: Json = False,
 ) -> None:
@@ -45,7 +48,7 @@ def inspect(
         from spikerig.targets.lava.fit import fit
 
         chips = [find_chip(chip)] if chip else CHIPS.values()
-        network = read_network(net, dt, input_range)
+        network = read_network(net, dt, input_range, reset=reset, source=source, readout=readout)
         samples = read_samples(network, input_file, data, limit, source=net)
         fits = [fit(network, each_chip) for each_chip in chips]
         _show_layers(output, network, fits)

@@ -14,7 +14,7 @@ from spikerig.host.cli.backends import resolve_target
 from spikerig.host.cli.mea_options import Arm, LogFile, NewLog, RealTime, RigName, make_session
 from spikerig.host.cli.mea_run import show_summary
 from spikerig.host.cli.networks import read_network
-from spikerig.host.cli.options import Dt, Json, LavaPython, Net, Seed, Target
+from spikerig.host.cli.options import Dt, Json, LavaPython, Net, Reset, Seed, Source, Target
 from spikerig.host.cli.output import Output, command
 
 
@@ -28,6 +28,8 @@ def loop(
     arm: Arm = False,
     real_time: RealTime = False,
     dt: Dt = None,
+    source: Source = None,
+    reset: Reset = None,
     seed: Seed = 0,
     lava_python: LavaPython = None,
     as_json: Json = False,
@@ -37,7 +39,7 @@ def loop(
         from spikerig.host.mea.loop import run_loop
 
         session = make_session(rig, log, arm, real_time, seed)
-        network = read_network(net, dt)
+        network = read_network(net, dt, reset=reset, source=source)
         tick_seconds = tick_ms / 1000
         summary = run_loop(network, resolve_target(target, lava_python), session, seconds, tick_seconds)
         output.data = summary | {"log": session.log}

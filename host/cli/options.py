@@ -20,8 +20,22 @@ Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="Fixes everything that i
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a finished run in --out.")]
 
 # The network.
-Net = Annotated[Path, Argument(help="A .snn, .uai or .alist file, a run, or a .nir graph with --dt.")]
+Net = Annotated[Path, Argument(help="A .snn, .uai or .alist file, a run, or a .nir graph with --source or --dt.")]
 Dt = Annotated[float | None, Option(help="The length of a step in seconds, for NIR.")]
+Source = Annotated[
+    str | None,
+    Option(help="The library that wrote a NIR graph: snntorch, norse, sinabs or spikingjelly. Sets --dt and --reset."),
+]
+Reset = Annotated[
+    str | None,
+    Option(
+        help="How a NIR graph's neurons reset: zero, subtract, subtract-now, subtract-delayed, zero-delayed or none."
+    ),
+]
+Readout = Annotated[
+    str | None,
+    Option(help="How the output over time becomes an answer: sum, max, last or each. Default: the network's own rule."),
+]
 InputRange = Annotated[
     tuple[float, float] | None,
     Option(metavar="LOW HIGH", help="The range of an imported network's input values, if they are not spikes."),

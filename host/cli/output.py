@@ -20,6 +20,7 @@ from spikerig.host.cli import interrupts
 from spikerig.host.learning import cluster
 from spikerig.host.reports.sections import Section
 from spikerig.support.errors import InputError, SpikerigError
+from spikerig.support.notices import collect_notices
 from spikerig.support.text import printable
 
 _WIDTH_IF_NO_TERMINAL = 160  # so that a table in a pipe or a log is not folded
@@ -86,8 +87,9 @@ def command(as_json: bool) -> Iterator[Output]:
     """
     output = Output()
     try:
-        with _stdout_to_stderr(), _progress_bars():
+        with _stdout_to_stderr(), _progress_bars(), collect_notices() as notices:
             yield output
+        _show_notices(output, notices)
     except (Exception, KeyboardInterrupt) as error:
         failure = _explain(error)
         if failure is None:
@@ -100,6 +102,18 @@ def command(as_json: bool) -> Iterator[Output]:
         else:
             _print_page(output.page)
     raise typer.Exit(output.exit_code)
+
+
+def _show_notices(output: Output, notices: list[str]) -> None:
+    """Put the notices before the rest of the page, so that a verdict stays last. In JSON they are the key "notices"."""
+    if not notices:
+        return
+    output.data = output.data | {"notices": notices}
+    answer = output.page
+    output.page = []
+    for notice in notices:
+        output.say(notice, "yellow")
+    output.page += answer
 
 
 def list_indices(indices: Sequence[int]) -> str:

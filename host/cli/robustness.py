@@ -6,6 +6,7 @@ mean of those ratios.
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +14,7 @@ from typer import Option
 
 from spikerig.host.cli.backends import resolve_target
 from spikerig.host.cli.networks import read_network
-from spikerig.host.cli.options import Json, LavaPython, Net, Seed, Target
+from spikerig.host.cli.options import Dt, InputRange, Json, LavaPython, Net, Readout, Reset, Seed, Source, Target
 from spikerig.host.cli.output import command
 from spikerig.host.cli.samples import selected_samples
 
@@ -26,6 +27,11 @@ def robustness(
         int | None, Option(min=1, help="The most images to use. Default: all of CIFAR-C, or 1,000 of other data.")
     ] = None,
     target: Target = "engine",
+    dt: Dt = None,
+    source: Source = None,
+    reset: Reset = None,
+    readout: Readout = None,
+    input_range: InputRange = None,
     seed: Seed = 0,
     lava_python: LavaPython = None,
     as_json: Json = False,
@@ -37,7 +43,8 @@ def robustness(
         from spikerig.host.learning.robustness import CORRUPTIONS, NOT_COMPARABLE, SEVERITIES, measure
 
         paths = [net, base] if base else [net]
-        networks = [read_network(path) for path in paths]
+        read = partial(read_network, dt=dt, input_range=input_range, reset=reset, source=source, readout=readout)
+        networks = [read(net, beside=base), read(base, beside=net)] if base else [read(net)]
         result = measure(networks, data, limit, resolve_target(target, lava_python), seed, paths)
         errors = result.errors[0]  # of NET, as (corruptions, severities)
         n_samples = len(result.selection.split.y)

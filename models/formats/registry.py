@@ -21,10 +21,14 @@ class ReadOptions:
     Attributes:
         dt: The length of a step in seconds, for a format in continuous time.
         input_range: The least and the greatest input, for a format that does not declare them.
+        reset: How the neurons reset, for a format that does not say.
+        source: The library that wrote the file, for a format whose writers disagree on what it means.
     """
 
     dt: float | None = None
     input_range: tuple[float, float] | None = None
+    reset: str | None = None
+    source: str | None = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ class Format:
         read: Returns the network in a file. It is None if the format cannot be read.
         write: Writes a network to a file. It is None if the format cannot be written.
         takes_input_range: Whether the reader uses `ReadOptions.input_range`. If not, that option is refused.
+        takes_source: The same, for `ReadOptions.source` and `ReadOptions.reset`.
     """
 
     suffix: str
@@ -57,6 +62,7 @@ class Format:
     read: Callable[[Path, ReadOptions], Network] | None = None
     write: Callable[[Network, Path, WriteOptions], None] | None = None
     takes_input_range: bool = False
+    takes_source: bool = False
 
     def __str__(self) -> str:
         return f"{self.suffix} ({self.description})"
@@ -104,7 +110,7 @@ def _read_alist(path: Path, options: ReadOptions) -> Network:
 
 FORMATS = [
     Format(".snn", "spikerig's own network file", read=_read_snn, write=_write_snn),
-    Format(".nir", "a NIR graph", read=_read_nir, write=_write_nir, takes_input_range=True),
+    Format(".nir", "a NIR graph", read=_read_nir, write=_write_nir, takes_input_range=True, takes_source=True),
     Format(".onnx", "an ONNX model", write=_write_onnx),
     Format(".uai", "a factor graph", read=_read_uai),
     Format(".alist", "a parity-check code", read=_read_alist),
