@@ -259,7 +259,8 @@ def run(
     backend.check(net)
     trace = backend.run(net, signals, names, voltages)
     backend.refuse(unlearned(net, trace))
-    return Recording(trace.activity, net.output, trace.voltages, backend.name, (net, signals), dict(trace.weights))
+    origin = (net, signals)
+    return Recording(trace.activity, net.output, trace.voltages, backend.name, origin, dict(trace.weights), net.readout)
 
 
 def recorded_names(net: Network, record: str | Iterable[str]) -> list[str]:

@@ -12,9 +12,10 @@ from functools import cached_property
 import numpy as np
 
 from spikerig.models.ir.network import Network
+from spikerig.models.ir.readout import READOUTS, answers, scores
 from spikerig.sim import signals
 from spikerig.support.arrays import Array
-from spikerig.support.errors import InputError
+from spikerig.support.errors import InputError, check_choice
 from spikerig.support.file_kinds import RECORDING
 from spikerig.support.files import Spool, atomic_write, check_version
 from spikerig.support.numpy_files import read_npz
@@ -35,6 +36,7 @@ class Recording(Mapping[str, Array]):
         backend: The name of the backend that ran the network.
         origin: What was run: the network and its encoded input or, in a stored recording, their hashes.
         weights: Each plastic projection's final weights, as (samples, synapses).
+        readout: The network's readout rule, by which `scores` and `predictions` read the output.
     """
 
     activity: Mapping[str, Array]
@@ -43,6 +45,10 @@ class Recording(Mapping[str, Array]):
     backend: str = ""
     origin: tuple[Network, signals.Signals] | tuple[str, str] | None = field(default=None, repr=False)
     weights: Mapping[str, Array] = field(default_factory=dict)
+    readout: str = "sum"
+
+    def __post_init__(self) -> None:
+        check_choice("readout", self.readout, READOUTS)
 
     @property
     def output(self) -> Array:
@@ -50,10 +56,14 @@ class Recording(Mapping[str, Array]):
         return self["output"]
 
     @property
+    def scores(self) -> Array:
+        """Each output neuron's score, as (samples, neurons). By the rule "each", it is (samples, steps, neurons)."""
+        return scores(self.output, self.readout)
+
+    @property
     def predictions(self) -> Array:
-        """For each sample, the output neuron with the greatest sum over the steps."""
-        totals = self.output.sum(axis=1)
-        return np.asarray(totals.reshape(len(totals), -1).argmax(axis=1))
+        """The output neuron with the greatest score, for each sample. By the rule "each", it is (samples, steps)."""
+        return answers(self.output, self.readout)
 
     @cached_property
     def hashes(self) -> tuple[str, str] | None:
@@ -79,7 +89,8 @@ class Recording(Mapping[str, Array]):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an `.npz` file that holds `output` and each recorded population."""
-        write(path, members(self.activity, self.voltages, self.weights), self.output_name, self.backend, self.hashes)
+        arrays = members(self.activity, self.voltages, self.weights)
+        write(path, arrays, self.output_name, self.backend, self.hashes, self.readout)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Recording:
@@ -97,7 +108,9 @@ class Recording(Mapping[str, Array]):
             origin = tuple(header["hashes"]) if header["hashes"] else None
             if header["output"] != "output":  # the file holds the output under both names
                 del arrays["output"]
-            return cls(arrays, header["output"], voltages, header["backend"], origin, weights)
+            return cls(
+                arrays, header["output"], voltages, header["backend"], origin, weights, header.get("readout", "sum")
+            )
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
             raise InputError(f"{path} has a damaged header ({error!r}).") from None
 
@@ -124,6 +137,7 @@ def write(
     output: str,
     backend: str,
     hashes: tuple[str, str] | None,
+    readout: str = "sum",
 ) -> None:
     """Write a recording's file, atomically.
 
@@ -133,8 +147,11 @@ def write(
         output: The name of the output population, which is stored as "output" too.
         backend: The name of the backend that ran the network.
         hashes: The SHA-256 of the network and of its input, if they are known.
+        readout: The network's readout rule. A file that names none has the rule "sum".
     """
     header = {"version": VERSION, "backend": backend, "output": output, "hashes": hashes}
+    if readout != "sum":
+        header["readout"] = readout
     with (
         atomic_write(path, RECORDING) as file,
         zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as npz,
