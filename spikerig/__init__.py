@@ -23,11 +23,11 @@ if TYPE_CHECKING:
     from spikerig.models.neurons import Graded as Graded
     from spikerig.models.neurons import Input as Input
     from spikerig.models.neurons import Integrator as Integrator
-    from spikerig.models.quantization import quantize as quantize
     from spikerig.sim.backend import Backend as Backend
     from spikerig.sim.backend import Trace as Trace
     from spikerig.sim.backend import connect as connect
     from spikerig.sim.backend import run as run
+    from spikerig.sim.calibration import quantize as quantize
     from spikerig.sim.conformance import conform as conform
     from spikerig.sim.conformance.verdicts import Report as Report
     from spikerig.sim.recording import Recording as Recording
@@ -50,7 +50,7 @@ _EXPORTS = {
     "models.neurons": ("LIF", "Graded", "Input", "Integrator"),
     "models.ir.delays": ("Delayed",),
     "models.ir.projections": ("Conv", "Dense", "OneToOne", "Sparse"),
-    "models.quantization": ("quantize",),
+    "sim.calibration": ("quantize",),
     "sim.backend": ("Backend", "Trace", "connect", "run"),
     "sim.conformance": ("conform",),
     "sim.recording": ("Recording",),

@@ -13,7 +13,14 @@ import numpy as np
 from spikerig.models.chips import STATE_MAX
 from spikerig.models.neurons.base import Neuron, State
 from spikerig.models.neurons.bounds import DriveBounds, Range, check_whole, check_width
-from spikerig.models.neurons.integer_form import DriveEstimate, ErrorEstimate, IntegerForm, is_multiple, relative_error
+from spikerig.models.neurons.integer_form import (
+    DriveEstimate,
+    ErrorEstimate,
+    IntegerForm,
+    is_multiple,
+    relative_error,
+    value_scale,
+)
 from spikerig.support.arrays import Array, Parameter
 
 
@@ -97,7 +104,4 @@ class GradedForm(IntegerForm[Graded]):
 
 
 def _drive_error(drive: DriveEstimate) -> float:
-    """Return the relative error of the drive. Each unit is measured against at least half the upper quartile."""
-    upper_quartile = np.quantile(drive.size, 0.75, method="lower")
-    scale = np.hypot(drive.size, upper_quartile / 2)
-    return relative_error(drive.error, scale)
+    return relative_error(drive.error, value_scale(drive.size))

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Self, Type
 import numpy as np
 
 from spikerig.models.chips import DECAY_UNIT
-from spikerig.models.neurons.bounds import Range
+from spikerig.models.neurons.bounds import DriveBounds, Range
 from spikerig.support.arrays import Array
 
 if TYPE_CHECKING:
@@ -84,6 +84,11 @@ class IntegerForm(ABC, Generic[Kind]):
     # What to tell the user if the neurons are ruined because their `sum_range` forced a low gain.
     overflow_advice: ClassVar[str] = "Its worst-case sum must fit the chip's registers: lower its largest weights."
 
+    # Whether a gain above what the weights need is worth its room, because it makes the neurons themselves more exact.
+    gains_from_room: ClassVar[bool] = False
+    # Whether the neurons emit a value with a memory, which needs so many bits that its weights cannot be shifted left.
+    is_filter: ClassVar[bool] = False
+
     neurons: Kind
 
     @property
@@ -108,6 +113,21 @@ class IntegerForm(ABC, Generic[Kind]):
         If `divisor` is None, tell whether the values are plain sums of weights, with no bias, no leak, and a
         reset only to zero.
         """
+
+    def as_source(self) -> IntegerForm[Kind]:
+        """Return the form to use if these neurons drive others."""
+        return self
+
+    def why_unbounded(self, n_steps: int | None) -> str | None:
+        """Say why no gain can keep the neurons within 24 bits, and what to do, or return None if one can.
+
+        `n_steps` is the length of a sample, if that is fixed. The words follow the population's name.
+        """
+        return None
+
+    def held_range(self, drive: DriveBounds, n_steps: int | None) -> Range:
+        """Bound all that the gain must keep within 24 bits. `n_steps` is the length of a sample, if that is fixed."""
+        return self.neurons.sum_range(drive)
 
     def on_decay_grid(self) -> Self:
         """Round the decays to the chip's, and leave the rest in floats. This comes first, since it needs no gain."""
@@ -169,6 +189,18 @@ def steady_sum(decay: Array, n_steps: int) -> Array:
     leaks = decay < 1
     leak = np.where(leaks, 1 - decay, 1)
     return np.where(leaks, (1 - decay**n_steps) / leak, n_steps)
+
+
+def decay_error(before: Array, after: Array, n_steps: int) -> float:
+    """Return the share by which rounding a decay has changed what a steady input adds up to."""
+    exact = steady_sum(before, n_steps)
+    return relative_error(steady_sum(after, n_steps) - exact, exact)
+
+
+def value_scale(sizes: Array) -> Array:
+    """Return what the error of each emitted value is measured against: its size, and half the upper quartile's."""
+    upper_quartile = np.quantile(sizes, 0.75, method="lower")
+    return np.asarray(np.hypot(sizes, upper_quartile / 2))
 
 
 def relative_error(error: Array, scale: Array) -> float:

@@ -2,6 +2,7 @@
 
 It serves as a readout, as a synaptic filter between layers, and as the slow variable of an adaptive neuron. Its
 *drive* is the weighted sum of its inputs in one step. The drive feeds the current, and the current feeds the voltage.
+In quantising, the *gain* is the number of integer units in one float unit.
 """
 
 from __future__ import annotations
@@ -11,16 +12,31 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from spikerig.models.chips import STATE_MAX
+from spikerig.models.chips import ACTIVATION_UNIT, BIAS_MAX, DECAY_UNIT, STATE_MAX, WEIGHT_EXPONENT
 from spikerig.models.neurons.base import Neuron, State
 from spikerig.models.neurons.bounds import DriveBounds, Range, check_width
+from spikerig.models.neurons.integer_form import (
+    DriveEstimate,
+    ErrorEstimate,
+    IntegerForm,
+    decay_error,
+    is_multiple,
+    nearest_decay,
+    relative_error,
+    steady_sum,
+    value_scale,
+)
 from spikerig.models.neurons.membrane import (
     charge,
     check_decays,
     check_integer_parameters,
     current_bounds,
+    fields_on_decay_grid,
     largest_terms,
+    rounded_fields,
+    steady_bias,
     steady_factor,
+    truncation_loss,
 )
 from spikerig.support.arrays import Array, Parameter
 
@@ -101,3 +117,119 @@ class Integrator(Neuron):
     def check_integer(self, name: str, drive: DriveBounds) -> None:
         check_integer_parameters(self, name)
         check_width(f"The current of '{name}'", self.sum_range(drive).magnitude)
+
+    def integer_form(self) -> IntegratorForm:
+        return IntegratorForm(self)
+
+
+class IntegratorForm(IntegerForm[Integrator]):
+    """How integrators that drive nothing are quantised. They have a LIF's numbers, since the chip runs them as one."""
+
+    weight_exponent: ClassVar[int] = WEIGHT_EXPONENT
+    current_unit: ClassVar[int] = ACTIVATION_UNIT  # of which the current's bias is a multiple
+    overflow_advice: ClassVar[str] = (
+        "Its worst-case voltage must fit in 24 bits: lower its largest weights or its decays, or give samples as data."
+    )
+
+    @property
+    def registers(self) -> dict[str, int]:
+        half = STATE_MAX // 2
+        return {"start_voltage": half, "voltage_bias": BIAS_MAX, "current_bias": half}
+
+    @property
+    def is_memoryless(self) -> bool:
+        return not (self.neurons.voltage_decay.any() or self.neurons.current_decay.any())
+
+    def holds_only_multiples(self, divisor: float | None) -> bool:
+        units = self.neurons
+        leaks = units.current_decay.any() or not np.isin(units.voltage_decay, (0, 1)).all()
+        return not leaks and all(is_multiple(units.parameters[name], divisor) for name in self.registers)
+
+    def as_source(self) -> FilterForm:
+        return FilterForm(self.neurons)
+
+    def why_unbounded(self, n_steps: int | None) -> str | None:
+        if n_steps or self._leaks():
+            return None
+        return (
+            "does not leak, so only the length of a sample bounds its voltage. "
+            "State that as the network's steps, or give samples as data."
+        )
+
+    def held_range(self, drive: DriveBounds, n_steps: int | None) -> Range:
+        """Bound the current and the voltage, which must stay below the chip's greatest threshold too."""
+        units = self.neurons
+        current = current_bounds(units, drive)
+        factor = np.minimum(steady_factor(units.voltage_decay), n_steps or np.inf)
+        low = np.minimum(current.low + units.voltage_bias, 0) * factor + np.minimum(units.start_voltage, 0)
+        high = np.maximum(current.high + units.voltage_bias, 0) * factor + np.maximum(units.start_voltage, 0)
+        lowest = min(low.min(), current.low.min())
+        highest = max(high.max(), current.high.max())
+        return Range(float(lowest), float(highest) + self.current_unit)
+
+    def on_decay_grid(self) -> Self:
+        return self.with_fields(**fields_on_decay_grid(self.neurons))
+
+    def rounded(self, gain: float, nearest_threshold: bool) -> Self:
+        fields = rounded_fields(self.neurons, gain, self.current_unit)
+        return self.with_fields(**fields, gain=gain)
+
+    def finished(self, sum_range: Range) -> Self:
+        """Raise a voltage decay of 0 to the chip's least, 1/4096, unless truncation makes the two act alike."""
+        if sum_range.magnitude < DECAY_UNIT:
+            return self
+        return self.with_fields(voltage_decay=np.maximum(self.neurons.voltage_decay, 1 / DECAY_UNIT))
+
+    def estimate_error(
+        self, rounded: Self, drive: DriveEstimate, ordinary_drive: DriveEstimate, exact_threshold: bool, n_steps: int
+    ) -> ErrorEstimate:
+        """Each error is taken as a change in the voltage at each step, and measured against the usual change."""
+        before = self.neurons
+        after = rounded.neurons
+        current_sum = steady_sum(before.current_decay, n_steps)
+        bias = steady_bias(before, n_steps)
+        scale = value_scale(np.hypot(drive.size * current_sum, bias))
+        ordinary_scale = value_scale(np.hypot(ordinary_drive.size * current_sum, bias))
+
+        bias_error = steady_bias(after, n_steps) / after.gain - bias
+        truncation = np.where(scale > 0, truncation_loss(before, after, n_steps) / after.gain, 0)
+        voltage_decay_error = decay_error(before.voltage_decay, after.voltage_decay, n_steps)
+        current_decay_error = decay_error(before.current_decay, after.current_decay, n_steps)
+        decays = max(voltage_decay_error, current_decay_error)
+        return ErrorEstimate(
+            weights=relative_error(drive.error * current_sum, scale),
+            ordinary_weights=relative_error(ordinary_drive.error * current_sum, ordinary_scale),
+            parameters=float(np.hypot(relative_error(np.hypot(bias_error, truncation), scale), decays)),
+            decays=decays,
+        )
+
+    def _leaks(self) -> bool:
+        return bool((nearest_decay(self.neurons.voltage_decay) < 1).all())
+
+
+class FilterForm(IntegratorForm):
+    """How integrators that drive other neurons are quantised.
+
+    The chip's LIF cannot send its voltage, so nothing is gained by keeping to its numbers. Their weights and biases
+    are plain whole numbers, which leaves more bits for the neurons that they drive.
+    """
+
+    weight_exponent: ClassVar[int] = 0
+    current_unit: ClassVar[int] = 1
+    gains_from_room: ClassVar[bool] = True
+    is_filter: ClassVar[bool] = True
+    overflow_advice: ClassVar[str] = (
+        "Its worst-case voltage, times the weights out of it, must fit in 24 bits: lower its decays."
+    )
+
+    def why_unbounded(self, n_steps: int | None) -> str | None:
+        if self._leaks():
+            return None
+        return "does not leak, so what it sends to other neurons has no bound. Give it a voltage_decay below 0.9998."
+
+    def held_range(self, drive: DriveBounds, n_steps: int | None) -> Range:
+        """The proof that its targets cannot overflow holds for samples of any length, so `n_steps` is no help."""
+        return super().held_range(drive, None)
+
+    def finished(self, sum_range: Range) -> Self:
+        return self

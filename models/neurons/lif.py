@@ -11,7 +11,7 @@ from typing import ClassVar, Literal, Self
 
 import numpy as np
 
-from spikerig.models.chips import ACTIVATION_UNIT, BIAS_MAX, DECAY_UNIT, STATE_MAX, WEIGHT_EXPONENT, split_bias
+from spikerig.models.chips import ACTIVATION_UNIT, BIAS_MAX, DECAY_UNIT, STATE_MAX, WEIGHT_EXPONENT
 from spikerig.models.neurons.base import Neuron, State
 from spikerig.models.neurons.bounds import DriveBounds, Range, check_width
 from spikerig.models.neurons.integer_form import (
@@ -20,8 +20,8 @@ from spikerig.models.neurons.integer_form import (
     ErrorEstimate,
     IntegerForm,
     Threshold,
+    decay_error,
     is_multiple,
-    nearest_decay,
     relative_error,
     steady_sum,
 )
@@ -30,7 +30,11 @@ from spikerig.models.neurons.membrane import (
     check_decays,
     check_integer_parameters,
     current_bounds,
+    fields_on_decay_grid,
     largest_terms,
+    rounded_fields,
+    steady_bias,
+    truncation_loss,
 )
 from spikerig.support.arrays import Array, Parameter, as_count
 from spikerig.support.errors import InputError
@@ -184,7 +188,8 @@ class LIFForm(IntegerForm[LIF]):
 
     @property
     def is_memoryless(self) -> bool:
-        return not (self.neurons.voltage_decay.any() or self.neurons.current_decay.any())
+        lif = self.neurons
+        return not (lif.voltage_decay.any() or lif.current_decay.any() or lif.reset_delay)
 
     def holds_only_multiples(self, divisor: float | None) -> bool:
         lif = self.neurons
@@ -196,30 +201,15 @@ class LIFForm(IntegerForm[LIF]):
         return has_whole_biases and resets_to_multiple and is_multiple(lif.start_voltage, divisor) and not leaks
 
     def on_decay_grid(self) -> Self:
-        """Round the decays to multiples of 1/4096. The current's stays below 1, or the current would have no bound.
-
-        Where the current has no memory, its bias moves to the voltage, which has the same effect.
-        """
-        lif = self.neurons
-        current_decay = np.minimum(nearest_decay(lif.current_decay), (DECAY_UNIT - 1) / DECAY_UNIT)
-        moved_bias = np.where(current_decay == 0, lif.current_bias, 0)
-        return self.with_fields(
-            voltage_decay=nearest_decay(lif.voltage_decay),
-            current_decay=current_decay,
-            voltage_bias=lif.voltage_bias + moved_bias,
-            current_bias=lif.current_bias - moved_bias,
-        )
+        return self.with_fields(**fields_on_decay_grid(self.neurons))
 
     def rounded(self, gain: float, nearest_threshold: bool) -> Self:
         lif = self.neurons
-        mantissa, exponent = split_bias(lif.voltage_bias * gain)
         return self.with_fields(
+            **rounded_fields(lif, gain),
             threshold=_round_threshold(lif, gain, nearest_threshold),
             inclusive=False,
-            voltage_bias=mantissa << exponent,
-            current_bias=np.rint(lif.current_bias * gain / ACTIVATION_UNIT) * ACTIVATION_UNIT,
             reset_voltage=np.rint(lif.reset_voltage * gain),
-            start_voltage=np.rint(lif.start_voltage * gain),
             gain=gain,
         )
 
@@ -239,8 +229,8 @@ class LIFForm(IntegerForm[LIF]):
         scale = _error_scale(before, drive, n_steps)
         ordinary_scale = _error_scale(before, ordinary_drive, n_steps)
         parameter_error = _parameter_error(before, after, drive, scale, exact_threshold, n_steps)
-        voltage_decay_error = _decay_error(before.voltage_decay, after.voltage_decay, n_steps)
-        current_decay_error = _decay_error(before.current_decay, after.current_decay, n_steps)
+        voltage_decay_error = decay_error(before.voltage_decay, after.voltage_decay, n_steps)
+        current_decay_error = decay_error(before.current_decay, after.current_decay, n_steps)
         return ErrorEstimate(
             weights=relative_error(drive.error * current_sum, scale),
             ordinary_weights=relative_error(ordinary_drive.error * current_sum, ordinary_scale),
@@ -278,8 +268,7 @@ def _error_scale(lif: LIF, drive: DriveEstimate, n_steps: int) -> Array:
 
 def _missing_current(lif: LIF, threshold: Array, n_steps: int) -> Array:
     """Return the steady current that, with the biases, just brings each neuron to `threshold` within a sample."""
-    bias = lif.voltage_bias + lif.current_bias * steady_sum(lif.current_decay, n_steps)
-    return np.asarray(threshold / steady_sum(lif.voltage_decay, n_steps) - bias)
+    return np.asarray(threshold / steady_sum(lif.voltage_decay, n_steps) - steady_bias(lif, n_steps))
 
 
 def _parameter_error(
@@ -290,23 +279,14 @@ def _parameter_error(
     current_sum_before = steady_sum(before.current_decay, n_steps)
     current_sum_after = steady_sum(after.current_decay, n_steps)
 
-    # Each decayed term is truncated towards zero, which loses half an integer unit on average.
-    voltage_truncation = np.where(np.isin(before.voltage_decay, (0, 1)), 0, 0.5)
-    current_truncation = np.where(before.current_decay == 0, 0, current_sum_after / 2)
-    truncation = (voltage_truncation + current_truncation) / after.gain
+    truncation = truncation_loss(before, after, n_steps) / after.gain
     missing_before = _missing_current(before, before.threshold, n_steps)
     missing_after = _missing_current(after, threshold, n_steps) / after.gain
     bias_error = missing_after + truncation - missing_before
 
-    decay_error = drive.size * (current_sum_after - current_sum_before)
+    current_error = drive.size * (current_sum_after - current_sum_before)
 
     # The climb is how far the voltage rises for a spike. A threshold that moves by 1% of it changes the activity by 1%.
     climb = np.maximum(np.maximum(np.abs(before.threshold), scale), TINY)
     threshold_error = (threshold / after.gain - before.threshold) * scale / climb
-    return np.asarray(np.sqrt(bias_error**2 + decay_error**2 + threshold_error**2))
-
-
-def _decay_error(before: Array, after: Array, n_steps: int) -> float:
-    """Return the share by which rounding a decay has changed what a steady input adds up to."""
-    exact = steady_sum(before, n_steps)
-    return relative_error(steady_sum(after, n_steps) - exact, exact)
+    return np.asarray(np.sqrt(bias_error**2 + current_error**2 + threshold_error**2))

@@ -10,9 +10,10 @@ from typing import Protocol
 
 import numpy as np
 
-from spikerig.models.chips import DECAY_UNIT, STATE_MAX
+from spikerig.models.chips import ACTIVATION_UNIT, DECAY_UNIT, STATE_MAX, split_bias
 from spikerig.models.neurons.base import State
 from spikerig.models.neurons.bounds import DriveBounds, check_whole, check_width
+from spikerig.models.neurons.integer_form import nearest_decay, steady_sum
 from spikerig.support.arrays import Array, Parameter, is_whole
 from spikerig.support.errors import InputError
 
@@ -83,6 +84,46 @@ def check_integer_parameters(neurons: Membrane, name: str) -> None:
         elif not is_whole(values * DECAY_UNIT):
             raise InputError(f"The {key} of '{name}' must be a multiple of 1/4096 in an integer network.")
     check_width(f"The start_voltage of '{name}'", float(np.abs(neurons.start_voltage).max()))
+
+
+def fields_on_decay_grid(neurons: Membrane) -> dict[str, Array]:
+    """Round the decays to multiples of 1/4096. The current's stays below 1, or the current would have no bound.
+
+    Where the current has no memory, its bias moves to the voltage, which has the same effect.
+    """
+    current_decay = np.minimum(nearest_decay(neurons.current_decay), (DECAY_UNIT - 1) / DECAY_UNIT)
+    moved_bias = np.where(current_decay == 0, neurons.current_bias, 0)
+    return {
+        "voltage_decay": nearest_decay(neurons.voltage_decay),
+        "current_decay": current_decay,
+        "voltage_bias": neurons.voltage_bias + moved_bias,
+        "current_bias": neurons.current_bias - moved_bias,
+    }
+
+
+def rounded_fields(neurons: Membrane, gain: float, current_unit: int = ACTIVATION_UNIT) -> dict[str, Array]:
+    """Round the biases and the start at a gain. The current's bias becomes a multiple of `current_unit`."""
+    mantissa, exponent = split_bias(neurons.voltage_bias * gain)
+    return {
+        "voltage_bias": mantissa << exponent,
+        "current_bias": np.rint(neurons.current_bias * gain / current_unit) * current_unit,
+        "start_voltage": np.rint(neurons.start_voltage * gain),
+    }
+
+
+def steady_bias(neurons: Membrane, n_steps: int) -> Array:
+    """Return what the two biases together add to the voltage in the last of `n_steps` steps."""
+    return np.asarray(neurons.voltage_bias + neurons.current_bias * steady_sum(neurons.current_decay, n_steps))
+
+
+def truncation_loss(before: Membrane, after: Membrane, n_steps: int) -> Array:
+    """Return the integer units that truncation takes from the voltage at each step, once `before` has become `after`.
+
+    Each decayed term is truncated towards zero, which loses half a unit on average.
+    """
+    in_voltage = np.where(np.isin(before.voltage_decay, (0, 1)), 0, 0.5)
+    in_current = np.where(before.current_decay == 0, 0, steady_sum(after.current_decay, n_steps) / 2)
+    return np.asarray(in_voltage + in_current)
 
 
 def largest_terms(neurons: Membrane, voltages: Array, drive: Array, is_reset: Array | None) -> Array:

@@ -18,7 +18,6 @@ common divisor, if they are all small multiples of one number.
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -140,25 +139,10 @@ class FittedRounding(UniformRounding):
             return round_keeping_sums(projection, scaled, self.layer.weight_max)
         return super()._round_weights(projection, scaled)
 
-    def _refined(
-        self, form: IntegerForm[Any], projections: list[Projection]
-    ) -> tuple[IntegerForm[Any], list[Projection]]:
-        """Multiply the gain and the weights by a power of two, to make the neurons' parameters more precise.
-
-        The integer weights stay the same, and their exponents grow. With 4 bits, the gain grows by up to 2**4.
-        """
-        if not self._is_worth_shifting(form):
-            return form, projections
-        for shift in range(self.spare_bits, 0, -1):
-            gain = form.neurons.gain * 2**shift
-            exponent = max(projection.exponent for projection in projections) + shift
-            if gain > self._gain_for_registers() or exponent > self.largest_exponent:
-                continue
-            finer = self._round_neurons(gain)
-            shifted = [replace(projection, exponent=projection.exponent + shift) for projection in projections]
-            if self._sum_range(finer, shifted).magnitude <= self.layer.sum_limit:
-                return finer, shifted
-        return form, projections
+    def _most_refinement(self, rounded: IntegerForm[Any]) -> int:
+        """Weights of fewer than 8 bits leave room to spare. With 4 bits, the gain grows by up to 2**4."""
+        spare_bits = self.spare_bits if self._is_worth_shifting(rounded) else 0
+        return max(spare_bits, super()._most_refinement(rounded))
 
     def _is_worth_shifting(self, rounded: IntegerForm[Any]) -> bool:
         """Tell whether a larger gain with the same integer weights would make the `rounded` neurons more exact."""

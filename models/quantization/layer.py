@@ -6,7 +6,7 @@ inputs in one step.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -32,6 +32,8 @@ class Layer:
         sum_limit: How large the sum in which the neurons gather their drive may get, in integer units.
         outliers: Projections of unusually large weights that were taken out of `incoming`, so that they do not
             set the gain.
+        n_steps: The length of a sample, if it is fixed.
+        filters: The sources whose weights need not be shifted left, as `IntegerForm.is_filter` says.
     """
 
     name: str
@@ -42,6 +44,8 @@ class Layer:
     bits: int
     sum_limit: int
     outliers: Sequence[Projection] = ()
+    n_steps: int | None = None
+    filters: Collection[str] = ()
 
     @property
     def shape(self) -> Shape:

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from spikerig.models.ir.delays import Delayed
 from spikerig.models.ir.plasticity import STDP
 from spikerig.models.ir.projections import Conv, Dense, OneToOne, Projection, Sparse
 from spikerig.models.quantization.layer import Layer
@@ -150,11 +151,12 @@ def _geometric_mean_weights(layer: Layer) -> Array:
 
 def _keep_only(projection: Projection, chosen: Array) -> Projection:
     """Return the projection with only the weights at which the mask `chosen` is true."""
-    if isinstance(projection, Sparse):
-        return replace(
-            projection, weight=projection.weight[chosen], pre=projection.pre[chosen], post=projection.post[chosen]
-        )
-    return replace(projection, weight=np.where(chosen, projection.weight, 0))
+    if not isinstance(projection, Sparse):
+        return replace(projection, weight=np.where(chosen, projection.weight, 0))
+    by_synapse = ["weight", "pre", "post"]
+    if isinstance(projection, Delayed):
+        by_synapse.append("delays")
+    return replace(projection, **{name: getattr(projection, name)[chosen] for name in by_synapse})
 
 
 def _dense_to_sparse(projection: Projection) -> Projection:

@@ -35,6 +35,7 @@ _SPREADS_IN_RANGE = 4  # the typical size of an input's values is taken to be a 
 # How large an emitted value may get in integer units, so that the sums that it enters still fit in 24 bits.
 _VALUE_LIMIT_FOR_EQUAL_WEIGHTS = 2**13
 _VALUE_LIMIT = 2**9
+_FILTER_LIMIT = 2**14
 _DYNAMICS = ("step", "at_rest", "encode")  # the methods that say what a population computes
 
 
@@ -116,7 +117,12 @@ class _Quantizer:
             if form is None:
                 kind = type(neurons).__name__
                 raise UnsupportedError(f"'{name}' cannot be quantised: its kind, {kind}, has no integer form.")
+            if _outgoing(net, name):
+                form = form.as_source()
+            if reason := form.why_unbounded(net.steps):
+                raise UnsupportedError(f"'{name}' cannot be quantised: it {reason}")
             self.forms[name] = form
+        self.filters = {name for name, form in self.forms.items() if form.is_filter}
 
     def integer_network(self) -> Network:
         net = self.net
@@ -148,7 +154,11 @@ class _Quantizer:
     def _layer(
         self, name: str, incoming: Sequence[Projection], gains: Mapping[str, float], ranges: Mapping[str, Range]
     ) -> Layer:
-        return Layer(name, self.forms[name], incoming, gains, ranges, self.bits, _sum_limit(self.net, name))
+        limit = _FILTER_LIMIT if name in self.filters else _sum_limit(self.net, name)
+        form = self.forms[name]
+        return Layer(
+            name, form, incoming, gains, ranges, self.bits, limit, n_steps=self.net.steps, filters=self.filters
+        )
 
     def _round_layer(self, layer: Layer) -> RoundedLayer:
         clip = self.clip.get(layer.name)

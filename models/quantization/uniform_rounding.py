@@ -39,6 +39,7 @@ class UniformRounding:
     Args:
         layer: The float layer.
         clip: The clipping limit of every projection. By default, each projection's limit is its largest weight.
+            That always holds for a projection from a filter, whose weights are on another scale than the rest.
 
     Attributes:
         form: The layer's neurons, with their decays rounded to the chip's.
@@ -53,11 +54,12 @@ class UniformRounding:
         self.least_exponent = self.form.weight_exponent
         self.max_shift = _MAX_SHIFT
         self.plastic = [projection for projection in layer.incoming if isinstance(projection, STDP)]
-        self.clips = {
-            projection: _clipping_limit(projection, clip) * layer.unit_drive(projection)
-            for projection in layer.projections
-        }
-        self.divisor = None if clip or self.plastic else _common_divisor(layer)
+        self.from_filters = [projection for projection in layer.projections if projection.source in layer.filters]
+        self.clips: dict[Projection, float] = {}
+        for projection in layer.projections:
+            limit = _clipping_limit(projection, None if projection in self.from_filters else clip)
+            self.clips[projection] = limit * layer.unit_drive(projection)
+        self.divisor = None if clip or self.plastic or self.from_filters else _common_divisor(layer)
 
     def round(self) -> RoundedLayer:
         """Round the layer at the largest gain at which nothing can overflow."""
@@ -79,9 +81,13 @@ class UniformRounding:
 
     def _gain_for_weights(self) -> float:
         """Return the gain at which the weights use all their bits."""
-        clips = [self.clips[projection] for projection in self.layer.incoming if self.clips[projection]]
-        if not clips:
+        weighted = [projection for projection in self.layer.incoming if self.clips[projection]]
+        if not weighted:
             return math.inf
+        # A filter's weights set the gain only if there are no others. Else `_refined` makes room for them.
+        clips = [self.clips[projection] for projection in weighted if projection not in self.from_filters]
+        if not clips:
+            return float(self.layer.weight_max / max(self.clips[projection] for projection in weighted))
         if self.divisor and self.form.is_memoryless and self.form.holds_only_multiples(self.divisor):
             return self._least_exact_gain()  # nothing is lost, so a larger gain would only take up room
         shift = 0
@@ -150,14 +156,36 @@ class UniformRounding:
     def _refined(
         self, form: IntegerForm[Any], projections: list[Projection]
     ) -> tuple[IntegerForm[Any], list[Projection]]:
-        """Improve a rounding that fits. The uniform one is left as it is."""
+        """Multiply the gain and the weights by a power of two, to make the neurons' parameters more precise.
+
+        The integer weights stay the same, and their exponents grow. Only those from filters are rounded afresh.
+        """
+        for shift in range(self._most_refinement(form), 0, -1):
+            gain = form.neurons.gain * 2**shift
+            exponent = max(projection.exponent for projection in projections) + shift
+            if gain > self._gain_for_registers() or exponent > self.least_exponent + self.max_shift:
+                continue
+            finer = self._round_neurons(gain)
+            shifted = [
+                self._round_projection(before, gain)
+                if before in self.from_filters
+                else replace(after, exponent=after.exponent + shift)
+                for before, after in zip(self.layer.projections, projections, strict=True)
+            ]
+            if self._sum_range(finer, shifted).magnitude <= self.layer.sum_limit:
+                return finer, shifted
         return form, projections
+
+    def _most_refinement(self, rounded: IntegerForm[Any]) -> int:
+        """Return the most bits by which it is worth raising the gain of `rounded` neurons, with the same weights."""
+        can_shift = self._has_weights() and not self.plastic
+        gains_from_room = self.form.gains_from_room or bool(self.from_filters)
+        return self.max_shift if can_shift and gains_from_room else 0
 
     def _sum_range(self, form: IntegerForm[Any], projections: Sequence[Projection]) -> Range:
         """Bound the sum in which rounded neurons gather the drive of rounded projections."""
         drive = drive_bounds(self.layer.shape, projections, self.layer.source_ranges)
-        bounds: Range = form.neurons.sum_range(drive)
-        return bounds
+        return form.held_range(drive, self.layer.n_steps)
 
     def _round_neurons(self, gain: float) -> IntegerForm[Any]:
         return self.form.rounded(gain, nearest_threshold=False)
@@ -167,7 +195,7 @@ class UniformRounding:
         scale = self.layer.unit_drive(projection) * gain
         if isinstance(projection, STDP):
             return _round_plastic(projection, scale)
-        exponent = self.least_exponent
+        exponent = 0 if projection in self.from_filters else self.least_exponent
         if clip := self.clips[projection]:
             needed = math.ceil(math.log2(clip * gain / self.layer.weight_max) - _TOLERANCE)
             exponent = max(exponent, needed)
