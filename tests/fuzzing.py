@@ -6,7 +6,7 @@ import numpy as np
 from networks import random_network
 
 import spikerig
-from spikerig import LIF, STDP, Conv, Dense, Graded, Input, Network, OneToOne, Sparse
+from spikerig import LIF, STDP, Conv, Delayed, Dense, Graded, Input, Integrator, Network, OneToOne, Sparse
 from spikerig.sim.engine import dots, gather, groups, program, teams
 from spikerig.sim.engine.plan import Operation
 
@@ -14,6 +14,96 @@ from spikerig.sim.engine.plan import Operation
 def mixed(rng):
     """A few small populations, with any neurons and any static projections between them."""
     return maybe_quantised(random_network(int(rng.integers(2**32))), rng)
+
+
+def temporal(rng, stock_lava=False):
+    """Like `mixed`, with integrators, adaptation, late resets, start voltages and a delay for each synapse.
+
+    A third are float, and a third are quantised. The quantiser rewrites some of those parts, so the last third are
+    rounded to integers as they are. With `stock_lava`, they are all left to the quantiser.
+    """
+    net = random_network(int(rng.integers(2**32)), stock_lava)
+    populations = {name: with_more_memory(population, rng) for name, population in net.populations.items()}
+    projections = [with_synaptic_delays(net, projection, rng) for projection in net.projections]
+    if rng.random() < 0.3:
+        name = str(rng.choice(list(net.spiking)))
+        populations["adaptation"] = Integrator(net[name].shape, voltage_decay=rng.uniform(0.5, 0.95))
+        projections.append(OneToOne(name, "adaptation", rng.uniform(0.1, 0.5)))
+        projections.append(OneToOne("adaptation", name, -1, delay=2 if stock_lava else 1))
+    output = net.output
+    if rng.random() < 0.5:
+        output = "readout"
+        populations[output] = random_integrator((3,), rng, voltage_decay=rng.choice([1, rng.uniform(0.5, 1)]))
+        projections.append(Dense(net.output, output, rng.normal(0, 0.5, (3, net[net.output].size))))
+    net = Network(populations, projections, output, readout=str(rng.choice(["sum", "max", "last", "each"])))
+    if not stock_lava and rng.random() < 1 / 3:
+        return maybe_rounded(net)
+    return maybe_quantised(net, rng)
+
+
+def shared_or_each(shape, rng, low, high):
+    """Draw a parameter that is zero, or one number, or a number for each neuron."""
+    return 0 if rng.random() < 0.4 else rng.uniform(low, high, shape if rng.random() < 0.4 else ())
+
+
+def random_integrator(shape, rng, voltage_decay):
+    return Integrator(
+        shape,
+        voltage_decay=voltage_decay,
+        current_decay=shared_or_each(shape, rng, 0.1, 0.7),
+        voltage_bias=shared_or_each(shape, rng, -0.2, 0.2),
+        current_bias=shared_or_each(shape, rng, -0.1, 0.1),
+        start_voltage=shared_or_each(shape, rng, -1, 1),
+    )
+
+
+def with_more_memory(population, rng):
+    """By chance, turn graded units into integrators, and give LIF neurons a start voltage or a late reset."""
+    shape = population.shape
+    if isinstance(population, Graded) and rng.random() < 0.7:
+        return random_integrator(shape, rng, voltage_decay=shared_or_each(shape, rng, 0.2, 0.9))
+    if not isinstance(population, LIF):
+        return population
+    if rng.random() < 0.4:
+        population = replace(population, reset="subtract", reset_voltage=0, refractory=0, reset_delay=True)
+    if rng.random() < 0.5:
+        population = replace(population, start_voltage=shared_or_each(shape, rng, -1, 2))  # it may be over threshold
+    return population
+
+
+def with_synaptic_delays(net, projection, rng):
+    """By chance, give each synapse of a projection a delay of its own, which is at least the projection's."""
+    if isinstance(projection, Conv) or rng.random() < 0.5:
+        return projection
+    weight = net.matrix(projection).toarray()
+    delays = projection.delay + rng.integers(0, rng.choice([2, 4, 9]), weight.shape)
+    if not weight.any():
+        return projection
+    return Delayed.from_dense(projection.source, projection.target, weight, delays)
+
+
+def maybe_rounded(net, gain=64):
+    """Round a network to integers, and keep its structure. It stays float if the integers could overflow."""
+    populations = dict(net.populations)
+    for name, neurons in net.neurons.items():
+        fields = {"inclusive": False} if isinstance(neurons, LIF) else {}
+        for key, values in neurons.parameters.items():
+            fields[key] = np.rint(values * 4096) / 4096 if key.endswith("decay") else np.rint(values * gain)
+        populations[name] = replace(neurons, **fields)
+    projections = []
+    for projection in net.projections:
+        has_gain_already = projection.source in net.neurons and not net[projection.source].emits_spikes
+        projections.append(replace(projection, weight=np.rint(projection.weight * (1 if has_gain_already else gain))))
+    try:
+        return replace(net, populations=populations, projections=projections, integer=True)
+    except spikerig.InputError:
+        return net
+
+
+def later_parts(net):
+    """Name the parts of `temporal` that a network has."""
+    parts = {type(part).__name__ for part in [*net.neurons.values(), *net.projections]} & {"Integrator", "Delayed"}
+    return parts | {field for neurons in net.neurons.values() for field in neurons.later_fields_in_use}
 
 
 def residual(rng):
