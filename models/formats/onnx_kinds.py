@@ -10,18 +10,23 @@ This module does not import `onnx`, so the `onnx` backend can read `KINDS` witho
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from spikerig.models.chips import STATE_MAX
+from spikerig.models.ir.delays import Delayed
 from spikerig.models.ir.network import Network
 from spikerig.models.ir.projections import Conv, Dense, OneToOne, Projection, Sparse
-from spikerig.models.neurons import LIF, Graded, Input
+from spikerig.models.neurons import LIF, Graded, Input, Integrator
+from spikerig.models.neurons.membrane import Membrane
 from spikerig.support.arrays import Array
 
 if TYPE_CHECKING:
     from spikerig.models.formats.onnx_graph import Graph
+
+
+StartState: TypeAlias = dict[str, Array | float]
 
 
 class StepResult(NamedTuple):
@@ -35,12 +40,12 @@ class NeuronMapping(NamedTuple):
     """How one kind of neuron is written.
 
     Attributes:
-        state_names: Lists the variables that a population keeps between steps. All of them start at zero.
+        start: Returns the variables that a population keeps between steps, each with its value before the first.
         add_step: Adds one step. It takes the graph, the population, its state, its drive, and whether the network is
             an integer one.
     """
 
-    state_names: Callable[[Any], list[str]]
+    start: Callable[[Any], StartState]
     add_step: Callable[[Graph, Any, dict[str, str], str, bool], StepResult]
 
 
@@ -53,8 +58,8 @@ def add_encoding(graph: Graph, port: Input, given: str, integer: bool) -> str:
     return graph.to_float32(encoded)
 
 
-def _graded_state_names(graded: Graded) -> list[str]:
-    return []
+def _graded_start(graded: Graded) -> StartState:
+    return {}
 
 
 def _add_graded_step(graph: Graph, graded: Graded, state: dict[str, str], drive: str, integer: bool) -> StepResult:
@@ -64,30 +69,53 @@ def _add_graded_step(graph: Graph, graded: Graded, state: dict[str, str], drive:
     return StepResult(total, {})
 
 
-def _lif_state_names(lif: LIF) -> list[str]:
-    names = ["voltage"]
-    if lif.current_decay.any():
-        names.append("current")
-    if lif.refractory:
-        names.append("refractory_steps_left")
-    return names
+def _membrane_start(neurons: Membrane) -> StartState:
+    start: StartState = {"voltage": neurons.start_voltage}
+    if np.any(neurons.current_decay):
+        start["current"] = 0.0
+    return start
 
 
-def _add_lif_step(graph: Graph, lif: LIF, state: dict[str, str], drive: str, integer: bool) -> StepResult:
+def _add_charge(graph: Graph, neurons: Membrane, state: dict[str, str], drive: str, integer: bool) -> dict[str, str]:
+    """Return the next voltage before any spike and, if it is part of the state, the next current."""
     next_state = {}
-    current = graph.add("Add", graph.to_float64(drive), lif.current_bias)
+    current = graph.add("Add", graph.to_float64(drive), neurons.current_bias)
     if "current" in state:
-        kept_current = _add_decay(graph, state["current"], lif.current_decay, integer)
+        kept_current = _add_decay(graph, state["current"], neurons.current_decay, integer)
         current = graph.add("Add", current, kept_current)
         next_state["current"] = current
 
-    kept_voltage = _add_decay(graph, state["voltage"], lif.voltage_decay, integer)
+    kept_voltage = _add_decay(graph, state["voltage"], neurons.voltage_decay, integer)
     voltage = graph.add("Add", kept_voltage, current)
-    voltage = graph.add("Add", voltage, lif.voltage_bias)
+    voltage = graph.add("Add", voltage, neurons.voltage_bias)
+    if "late_reset" in state:
+        voltage = graph.add("Sub", voltage, state["late_reset"])
     if integer:
         voltage = graph.add("Max", voltage, -STATE_MAX)
         voltage = graph.add("Min", voltage, STATE_MAX)
+    next_state["voltage"] = voltage
+    return next_state
 
+
+def _add_integrator_step(
+    graph: Graph, integrator: Integrator, state: dict[str, str], drive: str, integer: bool
+) -> StepResult:
+    next_state = _add_charge(graph, integrator, state, drive, integer)
+    return StepResult(graph.to_float32(next_state["voltage"]), next_state)
+
+
+def _lif_start(lif: LIF) -> StartState:
+    start = _membrane_start(lif)
+    if lif.refractory:
+        start["refractory_steps_left"] = 0.0
+    if lif.reset_delay:
+        start["late_reset"] = 0.0  # what the last step's spike takes off the voltage in this step
+    return start
+
+
+def _add_lif_step(graph: Graph, lif: LIF, state: dict[str, str], drive: str, integer: bool) -> StepResult:
+    next_state = _add_charge(graph, lif, state, drive, integer)
+    voltage = next_state["voltage"]
     spikes = graph.add("GreaterOrEqual" if lif.inclusive else "Greater", voltage, lif.threshold)
     if lif.refractory:
         steps_left = state["refractory_steps_left"]
@@ -97,8 +125,12 @@ def _add_lif_step(graph: Graph, lif: LIF, state: dict[str, str], drive: str, int
         counted_down = graph.add("Sub", steps_left, 1)
         next_state["refractory_steps_left"] = graph.add("Where", spikes, lif.refractory, counted_down)
 
-    after_reset = graph.add("Sub", voltage, lif.threshold) if lif.reset == "subtract" else lif.reset_voltage
-    next_state["voltage"] = graph.add("Where", spikes, after_reset, voltage)
+    if lif.reset_delay:
+        next_state["late_reset"] = graph.add("Mul", graph.to_float64(spikes), lif.threshold)
+        next_state["voltage"] = voltage
+    else:
+        after_reset = graph.add("Sub", voltage, lif.threshold) if lif.reset == "subtract" else lif.reset_voltage
+        next_state["voltage"] = graph.add("Where", spikes, after_reset, voltage)
     return StepResult(graph.to_float32(spikes), next_state)
 
 
@@ -155,8 +187,9 @@ def _add_weight(graph: Graph, projection: Projection) -> str:
 
 # How each exact type is written. Any other is refused.
 NEURONS: dict[type, NeuronMapping] = {
-    LIF: NeuronMapping(_lif_state_names, _add_lif_step),
-    Graded: NeuronMapping(_graded_state_names, _add_graded_step),
+    LIF: NeuronMapping(_lif_start, _add_lif_step),
+    Integrator: NeuronMapping(_membrane_start, _add_integrator_step),
+    Graded: NeuronMapping(_graded_start, _add_graded_step),
 }
 # Each of these applies the weights to activity with any number of leading axes, which come back as one axis.
 PROJECTIONS: dict[type, Callable[[Graph, Network, Any, str], str]] = {
@@ -165,4 +198,6 @@ PROJECTIONS: dict[type, Callable[[Graph, Network, Any, str], str]] = {
     Conv: _add_conv,
     Sparse: _add_sparse,
 }
-KINDS: frozenset[type] = frozenset({Input, *NEURONS, *PROJECTIONS})
+# The writer gives a `Delayed` projection one sparse product for each of its delays.
+KINDS: frozenset[type] = frozenset({Input, *NEURONS, *PROJECTIONS, Delayed})
+LATER_FIELDS = frozenset({"reset_delay", "start_voltage"})

@@ -20,9 +20,10 @@ from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
 
 from spikerig.models.formats.kind_check import check_kinds
 from spikerig.models.formats.onnx_graph import Graph
-from spikerig.models.formats.onnx_kinds import KINDS, NEURONS, PROJECTIONS, StepResult, add_encoding
+from spikerig.models.formats.onnx_kinds import KINDS, LATER_FIELDS, NEURONS, PROJECTIONS, StepResult, add_encoding
 from spikerig.models.ir.network import Network
 from spikerig.models.ir.projections import Projection
+from spikerig.models.passes import split_delays
 from spikerig.support.arrays import Shape
 from spikerig.support.errors import UnsupportedError
 from spikerig.support.file_kinds import ONNX_MODEL
@@ -47,11 +48,11 @@ def to_model(net: Network, record: Sequence[str] = (), voltages: bool = False) -
         record: Populations whose activity is a further output, called `name:activity`.
         voltages: Whether each recorded population that has a voltage also outputs it, as `name:voltage`.
     """
-    check_kinds(net, KINDS, "An ONNX file")
+    check_kinds(net, KINDS, "An ONNX file", LATER_FIELDS)
     if sum(projection.weight.size for projection in net.projections) > _MAX_WEIGHTS:
         raise UnsupportedError(f"An ONNX file holds at most {_MAX_WEIGHTS:,} weights.")
 
-    writer = _Writer(net)
+    writer = _Writer(split_delays(net))
     for component in net.components:
         if component[0] not in net.inputs:
             writer.add_component(component)
@@ -68,7 +69,8 @@ def to_model(net: Network, record: Sequence[str] = (), voltages: bool = False) -
         opset_imports=[helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
     )
-    helper.set_model_props(model, {"steps": json.dumps(net.steps), "classes": json.dumps(net.classes)})
+    properties = {"steps": net.steps, "classes": net.classes, "readout": net.readout}
+    helper.set_model_props(model, {key: json.dumps(value) for key, value in properties.items()})
     return model
 
 
@@ -100,7 +102,7 @@ class _Writer:
         drives = [self._add_outside_drive(name, names) for name in names]
         first = self._net.neurons[names[0]]
         mapping = NEURONS[type(first)]
-        if self._net.is_recurrent(names) or mapping.state_names(first):
+        if self._net.is_recurrent(names) or mapping.start(first):
             self._add_scan(names, drives)
         else:  # one population with no memory needs no loop
             result = mapping.add_step(self._graph, first, {}, drives[0], self._net.integer)
@@ -143,7 +145,7 @@ class _Writer:
         """Add the Scan that takes a component through time, given each population's drive from outside."""
         graph = self._graph
         body = _ScanBody(self._net, names, graph)
-        initial_state = [self._add_zeros(slot) for slot in body.slots]
+        initial_state = [self._add_start(slot) for slot in body.slots]
 
         # A Scan returns its final state, which is not needed, and then the body's other outputs at all steps.
         results = [graph.new_name("result") for _ in body.slots]
@@ -159,11 +161,14 @@ class _Writer:
         scan_name = graph.new_name("neurons")
         graph.nodes.append(helper.make_node("Scan", inputs, results, scan_name, body=step, num_scan_inputs=len(names)))
 
-    def _add_zeros(self, slot: _Slot) -> str:
+    def _add_start(self, slot: _Slot) -> str:
+        """Return a slot's value before the first step. Nothing has been emitted by then."""
         graph = self._graph
-        zero = graph.constant(0, helper.tensor_dtype_to_np_dtype(slot.element_type))
-        shape = graph.add("Concat", self._n_samples, list(self._net[slot.population].shape), axis=0)
-        return graph.add("Expand", zero, shape)
+        neurons = self._net[slot.population]
+        value = NEURONS[type(neurons)].start(neurons)[slot.variable] if slot.variable else 0
+        start = graph.constant(value, helper.tensor_dtype_to_np_dtype(slot.element_type))
+        shape = graph.add("Concat", self._n_samples, list(neurons.shape), axis=0)
+        return graph.add("Expand", start, shape)
 
 
 class _Slot(NamedTuple):
@@ -219,7 +224,7 @@ class _ScanBody:
         slots = []
         for name in names:
             neurons = self._net.neurons[name]
-            slots += [_Slot(name, variable) for variable in NEURONS[type(neurons)].state_names(neurons)]
+            slots += [_Slot(name, variable) for variable in NEURONS[type(neurons)].start(neurons)]
         for name in names:
             delays = [projection.delay for projection in self._inner_projections if projection.source == name]
             longest_delay = max(delays, default=0)
@@ -238,7 +243,7 @@ class _ScanBody:
                 delivered = graph.add("Reshape", delivered, [-1, *neurons.shape])
                 drive = graph.add("Add", drive, delivered)
         mapping = NEURONS[type(neurons)]
-        state = {variable: self._carried[_Slot(name, variable)] for variable in mapping.state_names(neurons)}
+        state = {variable: self._carried[_Slot(name, variable)] for variable in mapping.start(neurons)}
         return mapping.add_step(graph, neurons, state, drive, self._net.integer)
 
     def _emitted(self, name: str, steps_ago: int) -> str:

@@ -58,7 +58,8 @@ class Comparison:
     def add(self, actual: Trace, slack: Mapping[str, Array] | None = None, neurons: Array | None = None) -> None:
         """Compare every array in `actual`.
 
-        `slack` is how much further each voltage may differ. With `neurons`, the arrays hold only those neurons.
+        `slack` is how much further each voltage may differ, or each value of a population that emits its voltage.
+        With `neurons`, the arrays hold only those neurons.
         """
         for name in self.net.neurons:
             self._add_population(name, actual, (slack or {}).get(name), neurons)
@@ -71,7 +72,8 @@ class Comparison:
         if name in actual.activity:
             expected = _selected(self.expected.activity[name], neurons)
             quantity: Quantity = "spike" if self.net[name].emits_spikes else "value"
-            wrong = self._compare(name, quantity, expected, actual.activity[name], None, neurons)
+            value_slack = slack if quantity == "value" else None
+            wrong = self._compare(name, quantity, expected, actual.activity[name], value_slack, neurons)
             if name not in self.populations:  # a file may hold the output under both of its names
                 self.populations.append(name)
                 self.spikes += int(np.count_nonzero(expected))

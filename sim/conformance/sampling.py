@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from spikerig.models.ir.delays import Delayed
 from spikerig.models.ir.network import Network
 from spikerig.models.ir.projections import Conv, Dense, OneToOne, Projection, Sparse
 from spikerig.models.neurons import Population
@@ -97,5 +99,8 @@ def _onto(projection: Projection, shape: Shape, neurons: Array) -> Projection:
         case Sparse():
             kept = np.isin(projection.post, numbers)
             post = np.searchsorted(numbers, projection.post[kept])
-            return replace(projection, weight=weight[kept], pre=projection.pre[kept], post=post)
+            synapses: dict[str, Any] = {"weight": weight[kept], "pre": projection.pre[kept], "post": post}
+            if isinstance(projection, Delayed):
+                synapses["delays"] = projection.delays[kept]
+            return replace(projection, **synapses)
     raise UnsupportedError(f"{projection} is of the kind {type(projection).__name__}, which cannot be sampled.")

@@ -18,10 +18,11 @@ from importlib.util import find_spec
 from typing import Any, ClassVar
 
 from spikerig.models.chips import STATE_MAX
+from spikerig.models.ir.delays import Delayed
 from spikerig.models.ir.network import Network
 from spikerig.models.ir.plasticity import STDP
 from spikerig.models.ir.projections import Conv, Dense, OneToOne, Sparse
-from spikerig.models.neurons import LIF, Graded, Input
+from spikerig.models.neurons import LIF, Graded, Input, Integrator
 from spikerig.models.passes import stages
 from spikerig.sim.backend import Backend, Trace, run_in_stages
 from spikerig.sim.oracles.brian2_model import GroupCode, Model
@@ -42,32 +43,51 @@ def _graded_code(graded: Graded, integer: bool) -> GroupCode:
     return GroupCode(update=[f"y0 = live * {total}"], parameters=graded.parameters)
 
 
+def _integrator_code(integrator: Integrator, integer: bool) -> GroupCode:
+    update = [*_charge(integer), "v = charged", "y0 = live * v"]
+    return GroupCode(update=update, parameters=integrator.parameters, variables=["u", "v"])
+
+
 def _lif_code(lif: LIF, integer: bool) -> GroupCode:
-    """`u` is the current and `v` the voltage. `hold` counts down from a spike, and the neuron is free again at 0."""
-    kept_current = _decayed("u", "p_current_decay", integer)
-    kept_voltage = _decayed("v", "p_voltage_decay", integer)
-    charged = f"{kept_voltage} + u + p_voltage_bias"
-    if integer:
-        charged = f"clip({charged}, -{STATE_MAX}, {STATE_MAX})"
+    """`hold` counts down from a spike, and the neuron is free again at 0."""
+    # Until this step's update ends, `y0` still tells whether the neuron fired in the last step.
+    late_reset = " - awake * y0 * p_threshold" if lif.reset_delay else ""
     update = [
-        "awake = int(timestep(t, dt) % period > 0)",  # 0 in a sample's first step, which starts from rest
-        "u *= awake",
-        "v *= awake",
+        *_charge(integer, late_reset),
         "hold = awake * clip(hold - 1, 0, inf)",
-        f"u = a + ({kept_current} + p_current_bias)",
-        f"charged = {charged}",
         "v = int(hold > 0) * v + int(hold == 0) * charged",
         "y0 = 0",
     ]
     is_over = "v >= p_threshold" if lif.inclusive else "v > p_threshold"
-    reset = "v -= p_threshold" if lif.reset == "subtract" else "v = p_reset_voltage"
+    reset = [f"hold = {lif.refractory + 1}", "y0 = 1"]
+    if not lif.reset_delay:
+        reset.append("v -= p_threshold" if lif.reset == "subtract" else "v = p_reset_voltage")
     return GroupCode(
         update=update,
         parameters=lif.parameters,
         variables=["u", "v", "hold"],
         threshold=f"{is_over} and hold == 0 and timestep(t, dt) % period < n_steps",
-        reset=f"{reset}; hold = {lif.refractory + 1}; y0 = 1",
+        reset="; ".join(reset),
     )
+
+
+def _charge(integer: bool, further_term: str = "") -> list[str]:
+    """Return the code that updates the current `u`, and works out `charged`: the voltage `v` after this step's input.
+
+    It also sets `awake`, which is 0 in a sample's first step and 1 in the others.
+    """
+    kept_current = _decayed("u", "p_current_decay", integer)
+    kept_voltage = _decayed("v", "p_voltage_decay", integer)
+    charged = f"{kept_voltage} + u + p_voltage_bias{further_term}"
+    if integer:
+        charged = f"clip({charged}, -{STATE_MAX}, {STATE_MAX})"
+    return [
+        "awake = int(timestep(t, dt) % period > 0)",
+        "u *= awake",
+        "v = awake * v + (1 - awake) * p_start_voltage",
+        f"u = a + ({kept_current} + p_current_bias)",
+        f"charged = {charged}",
+    ]
 
 
 def _decayed(variable: str, decay: str, integer: bool) -> str:
@@ -81,6 +101,7 @@ def _decayed(variable: str, decay: str, integer: bool) -> str:
 _POPULATION_KINDS: dict[type, Callable[[Any, bool], GroupCode]] = {
     Input: _input_code,
     Graded: _graded_code,
+    Integrator: _integrator_code,
     LIF: _lif_code,
 }
 
@@ -89,7 +110,8 @@ class Brian2(Backend):
     """Runs on Brian2's NumPy target, which needs no compiler."""
 
     name = "brian2"
-    kinds: ClassVar[frozenset[type]] = frozenset({*_POPULATION_KINDS, Dense, OneToOne, Sparse, Conv, STDP})
+    kinds: ClassVar[frozenset[type]] = frozenset({*_POPULATION_KINDS, Dense, OneToOne, Sparse, Delayed, Conv, STDP})
+    later_fields: ClassVar[frozenset[str]] = frozenset({"reset_delay", "start_voltage"})
     max_synapses = 30_000_000
 
     def missing(self) -> str | None:
@@ -102,9 +124,9 @@ class Brian2(Backend):
                 reasons.append(f"{projection} learns by the chip's own rule, which only Lava checks")
         for delayed in net.projections:
             is_buffered = isinstance(delayed, STDP) or not net[delayed.source].emits_spikes
-            if is_buffered and delayed.delay > _MAX_BUFFERED_DELAY:
+            if is_buffered and delayed.longest_delay > _MAX_BUFFERED_DELAY:
                 reasons.append(
-                    f"{delayed} delays graded values or learned weights by {delayed.delay} steps, "
+                    f"{delayed} delays graded values or learned weights by {delayed.longest_delay} steps, "
                     f"and the limit is {_MAX_BUFFERED_DELAY}"
                 )
         return reasons

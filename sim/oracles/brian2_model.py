@@ -28,6 +28,7 @@ from spikerig.models.ir.network import Network
 from spikerig.models.ir.plasticity import STDP
 from spikerig.models.ir.projections import Projection
 from spikerig.sim.backend import Trace, empty_trace
+from spikerig.sim.oracles.synapses import list_synapses
 from spikerig.sim.signals import Signals, extent
 from spikerig.support.arrays import Array, per_neuron
 
@@ -84,7 +85,7 @@ class Model:
         self.net = net
         self.signals = signals
         self.n_samples, self.n_steps = extent(signals)
-        longest_delay = max((projection.delay for projection in net.projections), default=0)
+        longest_delay = max((projection.longest_delay for projection in net.projections), default=0)
         self.period = self.n_steps + longest_delay
         self.turns = {name: turn for turn, name in enumerate(net.populations)}
         self.common_options = {"clock": self.brian2.Clock(dt=self.ms), "codeobj_class": self.brian2.NumpyCodeObject}
@@ -162,7 +163,7 @@ class Model:
         """Name what a population emits now, and at each earlier step that a delayed projection still needs."""
         if self.net[name].emits_spikes:
             return ["y0"]  # Brian2 itself delays spikes
-        delays = [projection.delay for projection in self.net.projections if projection.source == name]
+        delays = [projection.longest_delay for projection in self.net.projections if projection.source == name]
         return [f"y{age}" for age in range(max(delays, default=0) + 1)]
 
     def _drive_variables(self, name: str) -> list[str]:
@@ -178,23 +179,32 @@ class Model:
 
     def _static_synapses(self, projection: Projection) -> list[Any]:
         """Return the Brian2 object that delivers a projection, or none if all of its weights are zero."""
-        matrix = self.net.matrix(projection).tocoo()
-        if not matrix.nnz:
+        listed = list_synapses(self.net, projection)
+        if not listed.weight.size:
             return []
-        delay = projection.delay
+        delays = listed.delay
         if self.turns[projection.source] >= self.turns[projection.target]:
-            delay -= 1  # a source that has not had its turn yet still shows what it emitted in the last step
-        delivered = "w" if self.net[projection.source].emits_spikes else f"w * y{delay}_pre"
+            delays = delays - 1  # a source that has not had its turn yet still shows what it emitted in the last step
+        ages = np.unique(delays).tolist()
+        if self.net[projection.source].emits_spikes:
+            delivered = "w"
+        elif len(ages) == 1:
+            delivered = f"w * y{ages[0]}_pre"
+        else:  # each synapse picks, from the source's past outputs, the one that is as old as its own delay
+            delivered = "w * (" + " + ".join(f"int(age == {age}) * y{age}_pre" for age in ages) + ")"
         synapses = self.brian2.Synapses(
             self.groups[projection.source],
             self.groups[projection.target],
-            "w : 1",
+            "w : 1" if len(ages) == 1 else "w : 1\nage : 1",
             on_pre=f"a_post += {delivered}",
-            delay=delay * self.ms,
+            delay=ages[0] * self.ms if len(ages) == 1 else None,
             **self.common_options,
         )
-        synapses.connect(i=matrix.col, j=matrix.row)
-        synapses.w = matrix.data
+        synapses.connect(i=listed.pre, j=listed.post)
+        synapses.w = listed.weight
+        if len(ages) > 1:
+            synapses.delay = delays * self.ms
+            synapses.age = delays
         synapses.pre.when = "groups"
         synapses.pre.order = self._order(projection.target, _Phase.DELIVER)
         return [synapses]

@@ -1,4 +1,4 @@
-"""Check LIF neurons that round or reset, with a simulator that can do neither.
+"""Check LIF neurons and integrators that round or reset, with a simulator that can do neither.
 
 The simulator computes *free* voltages: those of the same neurons in floats, with no threshold. The equations are
 linear, so a reset only subtracts an offset from the free voltage, and that offset decays as the voltage does. Each of
@@ -8,27 +8,29 @@ free voltages yield the true ones to within a known *slack*.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from spikerig.models.chips import STATE_MAX
-from spikerig.models.neurons import LIF
+from spikerig.models.neurons import LIF, Integrator
 from spikerig.support.arrays import Array
 
 _PRECISION = 1e-9  # of the simulator's own voltages, relative to the greatest so far
+_OUT_OF_REACH = float(np.finfo(np.float32).max)  # a threshold
 
 
 class Replayed(NamedTuple):
     """What the free voltages show. Each array is (samples, steps, *shape).
 
     Attributes:
-        spikes: The spikes that the voltages call for. Within the slack of the threshold, they are the given ones.
+        emitted: The spikes that the voltages call for. Within the slack of the threshold, they are the given ones.
+            An integrator emits the voltages themselves.
         voltages: The voltages after any reset.
         slack: How far the true voltages may be from those.
     """
 
-    spikes: Array
+    emitted: Array
     voltages: Array
     slack: Array
 
@@ -52,14 +54,15 @@ def replay_resets(lif: LIF, integer: bool, free_voltages: Array, spikes: Array) 
     current_error = zeros  # the most that truncation can have changed the current
     voltage_error = zeros
     refractory_steps_left = zeros
-    peak = zeros  # of the free voltage
+    peak = zeros + np.abs(lif.start_voltage)  # of the free voltage
+    late_reset = zeros  # what the last step's spike takes off in this one
 
     for t in range(free_voltages.shape[1]):
         free = free_voltages[:, t]
         fired = spikes[:, t] != 0
         is_refractory = refractory_steps_left > 0
 
-        charged = free - lif.voltage_decay * offset
+        charged = free - lif.voltage_decay * offset - late_reset
         if integer:
             charged = charged.clip(-STATE_MAX, STATE_MAX)
         voltage = np.where(is_refractory, voltage, charged)
@@ -71,9 +74,11 @@ def replay_resets(lif: LIF, integer: bool, free_voltages: Array, spikes: Array) 
 
         is_too_close_to_call = np.abs(voltage - lif.threshold) <= voltage_error + _PRECISION * peak
         should_fire = np.where(is_too_close_to_call, fired, voltage > lif.threshold)
-        result.spikes[:, t] = should_fire & ~is_refractory
+        result.emitted[:, t] = should_fire & ~is_refractory
 
-        if lif.reset == "subtract":
+        if lif.reset_delay:
+            late_reset = fired * lif.threshold
+        elif lif.reset == "subtract":
             voltage = np.where(fired, voltage - lif.threshold, voltage)
         else:
             voltage = np.where(fired, lif.reset_voltage, voltage)
@@ -84,6 +89,14 @@ def replay_resets(lif: LIF, integer: bool, free_voltages: Array, spikes: Array) 
         result.voltages[:, t] = voltage
         result.slack[:, t] = voltage_error + _PRECISION * peak
     return result
+
+
+def replay_integrator(integrator: Integrator, integer: bool, free_voltages: Array) -> Replayed:
+    """Saturate the free voltages, and bound what truncation changes. An integrator is a neuron that never fires."""
+    parameters: dict[str, Any] = integrator.parameters
+    silent = LIF(integrator.shape, threshold=_OUT_OF_REACH, **parameters)
+    replayed = replay_resets(silent, integer, free_voltages, np.zeros(free_voltages.shape, bool))
+    return replayed._replace(emitted=replayed.voltages)
 
 
 def _truncation_loss(decay: Array, integer: bool) -> Array:

@@ -14,27 +14,33 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from spikerig.models.chips import STATE_MAX
+from spikerig.models.ir.delays import Delayed
 from spikerig.models.ir.network import Network
 from spikerig.models.ir.plasticity import STDP
 from spikerig.models.ir.projections import Conv, Dense, OneToOne, Sparse
-from spikerig.models.neurons import LIF, Graded, Input
+from spikerig.models.neurons import LIF, Graded, Input, Integrator, Neuron
+from spikerig.models.neurons.membrane import Membrane
 from spikerig.models.passes import cut, isolate
 from spikerig.sim.backend import Backend, Replay, Trace, empty_trace, run_in_stages
-from spikerig.sim.oracles.lif_replay import Replayed, replay_resets
+from spikerig.sim.oracles.lif_replay import Replayed, replay_integrator, replay_resets
 from spikerig.sim.oracles.nest_kernel import OUT_OF_REACH, Kernel, NestNeurons, timing_in_nest
 from spikerig.sim.signals import Signals, extent
 from spikerig.support import progress
 from spikerig.support.arrays import Array
 from spikerig.support.errors import UnsupportedError
 
+Settings: TypeAlias = dict[str, Array | float]  # a NEST model's parameters
+
 # With these, a neuron rests at 0, and NEST's units are the network's.
 _PLAIN_UNITS = {"E_L": 0.0, "V_m": 0.0, "C_m": 1.0, "I_e": 0.0}
+_NEVER_FIRING: Settings = {"V_th": OUT_OF_REACH, "V_reset": 0.0}
+_MEMBRANE_FIELDS = ("voltage_decay", "current_decay", "voltage_bias", "current_bias", "start_voltage")
 
 # NEST has time constants, so a decay of exactly 0 or 1 is approximated by an extreme rate: decay = exp(-rate per step).
 _SLOWEST_RATE = 1e-20
@@ -44,48 +50,91 @@ _FASTEST_RATE_WITH_CURRENT = 50  # a faster one would overflow in NEST's exact i
 
 def _graded_in_nest(graded: Graded, integer: bool) -> NestNeurons:
     """A graded unit is a neuron that never fires, and forgets its voltage within a step."""
-    settings = {**_PLAIN_UNITS, "tau_m": 1 / _FASTEST_RATE, "V_th": OUT_OF_REACH, "V_reset": 0.0}
+    settings = {**_PLAIN_UNITS, **_NEVER_FIRING, "tau_m": 1 / _FASTEST_RATE}
     if graded.rectify:
         settings["V_min"] = 0.0
-    return NestNeurons("iaf_psc_delta", settings, first_bias=graded.bias, later_bias=graded.bias)
+    return NestNeurons("iaf_psc_delta", settings, biases=(graded.bias, graded.bias, graded.bias))
 
 
-def _graded_obstacle(name: str, graded: Graded, stage: Network) -> str | None:
+def _values_obstacle(name: str, neurons: Neuron, stage: Network) -> str | None:
     if any(projection.source == name for projection in stage.projections):
         return f"'{name}' sends graded values around a cycle"
     return None
 
 
-def _lif_in_nest(lif: LIF, integer: bool) -> NestNeurons:
-    """A LIF neuron is `iaf_psc_exp` if its current has a memory, and the simpler `iaf_psc_delta` if not."""
-    settings: dict[str, Array | float] = {
-        **_PLAIN_UNITS,
-        "t_ref": float(lif.refractory),
-        "V_th": _inclusive_threshold(lif),
-        "V_reset": lif.reset_voltage,
-    }
-    # The voltage's bias is sent as a constant part of the current: all of it in the first step, and in each later step
-    # only as much as has decayed. For a bias of 10 and a current decay of 0.8, that is 10, 2, 2, ...
-    first_bias = lif.current_bias + lif.voltage_bias
-    later_bias = lif.current_bias + lif.voltage_bias * (1 - lif.current_decay)
+def _membrane_in_nest(neurons: Membrane, integer: bool, firing: Settings, refractory: int = 0) -> NestNeurons:
+    """Return `iaf_psc_exp` if the current has a memory, and the simpler `iaf_psc_delta` if not.
 
-    if not lif.current_decay.any():
-        settings["tau_m"] = _time_constant(lif.voltage_decay, _FASTEST_RATE)
+    `firing` holds NEST's settings for the threshold and the reset.
+    """
+    settings: Settings = {**_PLAIN_UNITS, **firing, "t_ref": float(refractory)}
+    biases = _biases_as_drive(neurons)
+    if not np.any(neurons.current_decay):
+        settings["tau_m"] = _time_constant(neurons.voltage_decay, _FASTEST_RATE)
         if integer:
             settings["V_min"] = -float(STATE_MAX)
-        return NestNeurons("iaf_psc_delta", settings, first_bias, later_bias, refractory=lif.refractory)
+        return NestNeurons("iaf_psc_delta", settings, biases, refractory=refractory)
 
-    voltage_tau = _time_constant(lif.voltage_decay, _FASTEST_RATE_WITH_CURRENT)
-    current_tau = _time_constant(lif.current_decay, _FASTEST_RATE_WITH_CURRENT)
+    voltage_tau = _time_constant(neurons.voltage_decay, _FASTEST_RATE_WITH_CURRENT)
+    current_tau = _time_constant(neurons.current_decay, _FASTEST_RATE_WITH_CURRENT)
     settings |= {"tau_m": voltage_tau, "tau_syn_ex": current_tau, "tau_syn_in": current_tau}
-    current_gain = _current_gain(voltage_tau, current_tau)
-    return NestNeurons("iaf_psc_exp", settings, first_bias, later_bias, current_gain, lif.refractory)
+    return NestNeurons("iaf_psc_exp", settings, biases, _current_gain(voltage_tau, current_tau), refractory)
+
+
+def _biases_as_drive(neurons: Membrane) -> tuple[Array, Array, Array]:
+    """Return the drive that acts as the biases and the start voltage do: in the first step, the second, and the rest.
+
+    The voltage's bias is sent as a constant part of the current: all of it in the first step, and in each later step
+    only as much as has decayed. For a bias of 10 and a current decay of 0.8, that is 10, 2, 2, ...
+
+    NEST runs for some steps before a sample's first, in which a start voltage would leak or fire. So what the first
+    step keeps of it is sent then too. What lingers of that in the current is taken back in the second step.
+    """
+    kept_start = neurons.start_voltage * neurons.voltage_decay
+    first = neurons.current_bias + neurons.voltage_bias + kept_start
+    later = neurons.current_bias + neurons.voltage_bias * (1 - neurons.current_decay)
+    return first, later - kept_start * neurons.current_decay, later
+
+
+def _rounding_obstacle(name: str, neurons: Membrane, stage: Network) -> str | None:
+    leaks = np.any(neurons.current_decay) or not np.isin(neurons.voltage_decay, (0, 1)).all()
+    if stage.integer and leaks:
+        return f"'{name}' rounds as it leaks, which NEST cannot do (conform replays it instead)"
+    return None
+
+
+def _free_voltages(name: str, neurons: Membrane, part: Network, signals: Signals) -> Array:
+    """Let NEST integrate the neurons called `name` in floats, with no threshold and no saturation."""
+    shared = {key: neurons.parameters[key] for key in _MEMBRANE_FIELDS}
+    populations = {**part.populations, name: Integrator(part[name].shape, **shared)}
+    linear_part = replace(part, populations=populations, integer=False)
+    return _run_stage(linear_part, signals, [name], voltages=False).activity[name]
+
+
+def _integrator_in_nest(integrator: Integrator, integer: bool) -> NestNeurons:
+    return _membrane_in_nest(integrator, integer, _NEVER_FIRING)
+
+
+def _integrator_obstacle(name: str, integrator: Integrator, stage: Network) -> str | None:
+    if reason := _values_obstacle(name, integrator, stage) or _rounding_obstacle(name, integrator, stage):
+        return reason
+    if stage.integer and stage.ranges[name].high >= STATE_MAX:
+        return f"'{name}' can saturate, and NEST has no ceiling on a voltage (conform replays it instead)"
+    return None
+
+
+def _replay_integrator(name: str, integrator: Integrator, part: Network, signals: Signals, values: Array) -> Replayed:
+    return replay_integrator(integrator, part.integer, _free_voltages(name, integrator, part, signals))
+
+
+def _lif_in_nest(lif: LIF, integer: bool) -> NestNeurons:
+    firing: Settings = {"V_th": _inclusive_threshold(lif), "V_reset": lif.reset_voltage}
+    return _membrane_in_nest(lif, integer, firing, lif.refractory)
 
 
 def _lif_obstacle(name: str, lif: LIF, stage: Network) -> str | None:
-    leaks = lif.current_decay.any() or not np.isin(lif.voltage_decay, (0, 1)).all()
-    if stage.integer and leaks:
-        return f"'{name}' rounds as it leaks, which NEST cannot do (conform replays it instead)"
+    if reason := _rounding_obstacle(name, lif, stage):
+        return reason
     if lif.reset == "subtract":
         return f"'{name}' resets by subtraction"
     if (_inclusive_threshold(lif) <= np.maximum(lif.reset_voltage, 0)).any():
@@ -94,11 +143,7 @@ def _lif_obstacle(name: str, lif: LIF, stage: Network) -> str | None:
 
 
 def _replay_lif(name: str, lif: LIF, part: Network, signals: Signals, spikes: Array) -> Replayed:
-    """Let NEST integrate the neurons in floats and with no threshold, and then apply the resets of `spikes`."""
-    never_firing = replace(lif, threshold=OUT_OF_REACH, reset="value", reset_voltage=0, refractory=0)
-    linear_part = replace(part, populations={**part.populations, name: never_firing}, integer=False)
-    trace = _run_stage(linear_part, signals, [name], voltages=True)
-    return replay_resets(lif, part.integer, trace.voltages[name], spikes)
+    return replay_resets(lif, part.integer, _free_voltages(name, lif, part, signals), spikes)
 
 
 class _KindInNest(NamedTuple):
@@ -116,7 +161,8 @@ class _KindInNest(NamedTuple):
 
 
 _NEURON_KINDS: dict[type, _KindInNest] = {
-    Graded: _KindInNest(_graded_in_nest, _graded_obstacle),
+    Graded: _KindInNest(_graded_in_nest, _values_obstacle),
+    Integrator: _KindInNest(_integrator_in_nest, _integrator_obstacle, _replay_integrator),
     LIF: _KindInNest(_lif_in_nest, _lif_obstacle, _replay_lif),
 }
 
@@ -125,7 +171,8 @@ class Nest(Backend):
     """Runs in NEST's one global kernel, which it resets."""
 
     name = "nest"
-    kinds: ClassVar[frozenset[type]] = frozenset({*_NEURON_KINDS, Input, Dense, OneToOne, Sparse, Conv, STDP})
+    kinds: ClassVar[frozenset[type]] = frozenset({*_NEURON_KINDS, Input, Dense, OneToOne, Sparse, Delayed, Conv, STDP})
+    later_fields: ClassVar[frozenset[str]] = frozenset({"reset_delay", "start_voltage"})
     max_synapses = 15_000_000
 
     def missing(self) -> str | None:
@@ -230,8 +277,9 @@ def _replay(net: Network, known: Signals) -> Replay | None:
         if replay_kind is None:
             return None
         replayed = replay_kind(name, net[name], part, signals, known[name])
-        activity[name] = replayed.spikes
-        voltages[name] = replayed.voltages
+        activity[name] = replayed.emitted
+        if name in net.with_voltage:
+            voltages[name] = replayed.voltages
         slack[name] = replayed.slack
     return Replay(Trace(activity, voltages), slack)
 

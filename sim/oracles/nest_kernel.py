@@ -27,6 +27,7 @@ from spikerig.models.ir.plasticity import STDP
 from spikerig.models.ir.projections import Projection
 from spikerig.models.passes import Timing, retime
 from spikerig.sim.backend import Trace
+from spikerig.sim.oracles.synapses import list_synapses
 from spikerig.sim.signals import Signals, extent
 from spikerig.support.arrays import Array, per_neuron
 
@@ -49,16 +50,15 @@ class NestNeurons:
     Attributes:
         model: The name of NEST's neuron model.
         settings: The model's parameters, by NEST's names.
-        first_bias: The drive that stands for the biases in a sample's first step.
-        later_bias: The same, in every later step.
+        biases: The drive that stands for the biases and the start voltage: in a sample's first step, in its second,
+            and in every later one.
         current_gain: For a model with a synaptic current, the voltage that a unit of it adds in one step.
         refractory: The number of steps after a spike in which a neuron cannot fire.
     """
 
     model: str
     settings: Mapping[str, Array | float]
-    first_bias: Array
-    later_bias: Array
+    biases: tuple[Array, Array, Array]
     current_gain: Array | None = None
     refractory: int = 0
 
@@ -93,7 +93,7 @@ class Kernel:
         self.now = 0  # NEST's time, which is slow to ask NEST for
         self.slice_steps = _FIRST_SLICE_STEPS
 
-        latencies = [self.timing.latency(projection) for projection in net.projections]
+        latencies = [self.timing.latency(each) + each.longest_delay - each.delay for each in net.projections]
         longest_latency = max([_BIAS_LATENCY, *latencies])
         last_start = max(self.timing.start.values())
         self.period = _LEAD + last_start + self.n_steps + longest_latency + 1  # so that every spike has arrived
@@ -169,25 +169,25 @@ class Kernel:
         return self.nest.Create(self.neurons[name].model, population.size, settings)
 
     def _connect_static(self, projection: Projection) -> None:
-        matrix = self.net.matrix(projection).tocoo()
+        listed = list_synapses(self.net, projection)
         sources = self.nodes[projection.source]
-        latency = self.timing.latency(projection)
-        self._connect(sources, matrix.col, projection.target, matrix.row, matrix.data, latency)
+        latencies = self.timing.latency(projection) + listed.delay - projection.delay
+        self._connect(sources, listed.pre, projection.target, listed.post, listed.weight, latencies)
 
     def _connect_bias(self, name: str) -> None:
         """Send the biases as spikes, which is exact where NEST's constant current is not."""
-        # One generator fires in each sample's first step, and the other in all later steps.
-        is_first = np.broadcast_to(np.arange(self.n_steps) == 0, (self.n_samples, self.n_steps))
+        # One generator fires in each sample's first step, one in its second, and one in all later steps.
+        fires = np.minimum(np.arange(self.n_steps), 2)[:, None] == np.arange(3)
         first_time = _LEAD + self.timing.start[name] - _BIAS_LATENCY
-        generators = self._create_generators(np.stack([is_first, ~is_first], axis=2), first_time)
+        generators = self._create_generators(np.broadcast_to(fires, (self.n_samples, *fires.shape)), first_time)
 
-        neurons = self.neurons[name]
-        shape = self.net[name].shape
-        weights = np.stack([per_neuron(neurons.first_bias, shape), per_neuron(neurons.later_bias, shape)])
+        weights = np.stack([per_neuron(bias, self.net[name].shape) for bias in self.neurons[name].biases])
         generator, neuron = np.nonzero(weights)
         self._connect(generators, generator, name, neuron, weights[generator, neuron], _BIAS_LATENCY)
 
-    def _connect(self, sources: Any, pre: Array, target: str, post: Array, weights: Array, latency: int) -> None:
+    def _connect(
+        self, sources: Any, pre: Array, target: str, post: Array, weights: Array, latency: Array | int
+    ) -> None:
         """Make a spike of `sources[pre[k]]` add `weights[k]` to the voltage of neuron `post[k]`, `latency` steps on."""
         if not weights.size:
             return
@@ -228,8 +228,10 @@ class Kernel:
         self._create_synapses(model, source_ids, target_ids, weights, projection.delay)
         return sources
 
-    def _create_synapses(self, model: str, source_ids: Array, target_ids: Array, weights: Array, delay: int) -> None:
-        synapses = {"synapse_model": model, "weight": weights, "delay": np.full(len(weights), float(delay))}
+    def _create_synapses(
+        self, model: str, source_ids: Array, target_ids: Array, weights: Array, delay: Array | int
+    ) -> None:
+        synapses = {"synapse_model": model, "weight": weights, "delay": np.full(len(weights), delay, float)}
         self.nest.Connect(source_ids, target_ids, "one_to_one", synapses)
 
     def _simulate_until(self, end_time: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from spikerig.models.formats.onnx_kinds import KINDS
+from spikerig.models.formats.onnx_kinds import KINDS, LATER_FIELDS
 from spikerig.models.ir.network import Network
 from spikerig.models.passes import cut
 from spikerig.sim.backend import Backend, Trace, empty_trace
@@ -24,6 +24,7 @@ class Onnx(Backend):
 
     name = "onnx"
     kinds: ClassVar[frozenset[type]] = KINDS
+    later_fields: ClassVar[frozenset[str]] = LATER_FIELDS
 
     def missing(self) -> str | None:
         if find_spec("onnx") and find_spec("onnxruntime"):
