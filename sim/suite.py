@@ -11,7 +11,8 @@ from dataclasses import replace
 from spikerig.models.ir.network import Network
 from spikerig.sim.backend import Backend, Trace, find_backend, run
 from spikerig.sim.conformance import conform
-from spikerig.sim.conformance.cases import Case, cases
+from spikerig.sim.conformance.case_parts import Case
+from spikerig.sim.conformance.cases import cases
 from spikerig.sim.conformance.check import is_the_engine
 from spikerig.sim.conformance.comparison import Comparison
 from spikerig.sim.conformance.verdicts import Report, Result
@@ -59,7 +60,7 @@ def feature_table(backends: Sequence[Backend]) -> str:
 def _support(backend: Backend, net: Network) -> str:
     if not backend.all_obstacles(net):
         return "exact"
-    return "bounded" if backend.can_replay else "no"
+    return "bounded" if backend.can_replay and not backend.undeclared_kinds(net) else "no"
 
 
 def _engine_against_answer(case: Case) -> Result:

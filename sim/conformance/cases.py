@@ -1,34 +1,31 @@
 """The cases of the qualifying suite: tiny networks that each test one rule of `docs/semantics.md`.
 
 Each answer is worked out from the equations, so no simulator's result is taken on trust. Spike trains are
-written as text: "1..1 .1.." is two samples of four steps, in which a dot is 0.
+written as text: "1..1 .1.." is two samples of four steps, in which a dot is 0. `temporal_cases.py` has further cases.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from spikerig.models.ir.network import Network
 from spikerig.models.ir.plasticity import STDP
-from spikerig.models.ir.projections import Conv, Dense, OneToOne, Projection, Sparse
+from spikerig.models.ir.projections import Conv, Dense, OneToOne, Sparse
 from spikerig.models.neurons import LIF, Graded, Input, Population
-from spikerig.support.arrays import Array, Shape
-
-_EXPONENT = 7
-_UNIT = 2**_EXPONENT  # an integer weight of 1 adds this much, as Loihi's smallest signed weight does
-
-
-class Case(NamedTuple):
-    """A rule, a network whose output depends on the rule, its input, and the output that the rule calls for."""
-
-    rule: str
-    net: Network
-    inputs: Array
-    output: Array
+from spikerig.sim.conformance.case_parts import (
+    EXPONENT,
+    UNIT,
+    Case,
+    gate,
+    integer_case,
+    single_neuron,
+    spike_train,
+    wire,
+)
+from spikerig.sim.conformance.temporal_cases import temporal_cases
 
 
 def cases() -> Iterator[Case]:
@@ -43,89 +40,41 @@ def cases() -> Iterator[Case]:
     yield _fan_out_in_a_cycle()
     yield _second_current()
     yield from _learning()
-
-
-def _spike_train(text: str) -> Array:
-    """Read samples of one neuron, such as "1..1 .1..", as (samples, steps, 1)."""
-    samples = [[int(digit) for digit in sample.replace(".", "0")] for sample in text.split()]
-    return np.array(samples)[:, :, None]
-
-
-def _single(
-    rule: str,
-    given: str,
-    answer: str,
-    weight: float = 1,
-    *,
-    integer: bool = True,
-    exponent: int = _EXPONENT,
-    delay: int = 0,
-    feedback: float = 0,
-    feedback_delay: int = 1,
-    **neuron: Any,
-) -> Case:
-    """Return a case of one input into one LIF neuron, whose parameters are in `neuron`.
-
-    `weight`, `exponent` and `delay` are the input's. `feedback` is the weight from the neuron to itself.
-    """
-    projections = [OneToOne("in", "out", weight, delay=delay, exponent=exponent)]
-    if feedback:
-        projections.append(OneToOne("out", "out", feedback, delay=feedback_delay, exponent=exponent))
-    net = Network({"in": Input((1,)), "out": LIF((1,), **neuron)}, projections, "out", integer=integer)
-    return Case(rule, net, _spike_train(given), _spike_train(answer))
-
-
-def _integer_case(
-    rule: str,
-    populations: Mapping[str, Population],
-    projections: Sequence[Projection],
-    given: ArrayLike,
-    answer: ArrayLike,
-) -> Case:
-    return Case(rule, Network(populations, projections, "out", integer=True), np.array(given), np.array(answer))
-
-
-def _gate(shape: Shape = (1,), above: ArrayLike = 0) -> LIF:
-    """Return neurons with no memory, which fire when more than `above` spikes come at once."""
-    return LIF(shape, threshold=np.multiply(above, _UNIT), voltage_decay=0)
-
-
-def _wire(source: str, target: str, delay: int = 0) -> OneToOne:
-    return OneToOne(source, target, delay=delay, exponent=_EXPONENT)
+    yield from temporal_cases()
 
 
 def _integer_neurons() -> Iterator[Case]:
     relay: dict[str, Any] = {"threshold": 0, "voltage_decay": 0}
-    yield _single("input at the first and the last step", "1..1", "1..1", **relay)
-    yield _single("fires above the threshold, not at it", "111111", "..1..1", threshold=2 * _UNIT)
-    yield _single("resets to zero", "111111", ".1.1.1", 3, threshold=4 * _UNIT)
-    yield _single("each sample starts from rest", "111.. 1.... ..111", "..1.. ..... ....1", threshold=2 * _UNIT)
-    yield _single("voltage leak", "1.1.11", ".....1", 8, threshold=11 * _UNIT, voltage_decay=0.5)
+    yield single_neuron("input at the first and the last step", "1..1", "1..1", **relay)
+    yield single_neuron("fires above the threshold, not at it", "111111", "..1..1", threshold=2 * UNIT)
+    yield single_neuron("resets to zero", "111111", ".1.1.1", 3, threshold=4 * UNIT)
+    yield single_neuron("each sample starts from rest", "111.. 1.... ..111", "..1.. ..... ....1", threshold=2 * UNIT)
+    yield single_neuron("voltage leak", "1.1.11", ".....1", 8, threshold=11 * UNIT, voltage_decay=0.5)
     # One step's leak takes a voltage of 128 to 64.03, and one of -85 to -42.52. The chip truncates both towards zero,
     # and rounding either one the other way changes a spike.
     slow: dict[str, Any] = {"voltage_decay": 2049 / 4096}
-    yield _single("a leak rounds a positive voltage down", "11.11", "....1", threshold=192, **slow)
-    yield _single("a leak rounds a negative voltage up", "1...", ".111", -1, threshold=0, voltage_bias=43, **slow)
-    yield _single("synaptic current", "1.....", "..1...", 8, threshold=13 * _UNIT, current_decay=0.5)
-    yield _single("voltage bias", "......", "..1..1", threshold=2 * _UNIT, voltage_bias=_UNIT)
-    yield _single("current bias", ".....", "..1.1", threshold=12 * _UNIT, current_bias=4 * _UNIT, current_decay=0.5)
+    yield single_neuron("a leak rounds a positive voltage down", "11.11", "....1", threshold=192, **slow)
+    yield single_neuron("a leak rounds a negative voltage up", "1...", ".111", -1, threshold=0, voltage_bias=43, **slow)
+    yield single_neuron("synaptic current", "1.....", "..1...", 8, threshold=13 * UNIT, current_decay=0.5)
+    yield single_neuron("voltage bias", "......", "..1..1", threshold=2 * UNIT, voltage_bias=UNIT)
+    yield single_neuron("current bias", ".....", "..1.1", threshold=12 * UNIT, current_bias=4 * UNIT, current_decay=0.5)
     # Without saturation, the voltage would sink further, and would take 2 steps longer to come back.
     given = "1" * 6 + "." * 17
     answer = "." * 22 + "1"
-    yield _single("voltage saturates", given, answer, -127, exponent=14, threshold=0, voltage_bias=500_096)
-    yield _single("refractory period", "1111111", "1..1..1", refractory=2, threshold=0)
-    yield _single("reset by subtraction", "111111", ".111.1", 3, threshold=4 * _UNIT - 1, reset="subtract")
-    yield _single("reset to a voltage", "1111111", ".1...1.", threshold=_UNIT, reset_voltage=-2 * _UNIT)
-    yield _single("delay", "1.1...", "...1.1", delay=3, **relay)
-    yield _single("delay lines start empty", "..11 1...", ".... ..1.", delay=2, **relay)
-    yield _single("a delay of 63 steps", "1" + "." * 64, "." * 63 + "1.", delay=63, **relay)
-    yield _single("a delay of 64 steps", "1" + "." * 65, "." * 64 + "1.", delay=64, **relay)
-    yield _single("recurrence", "1...... .1.....", "1..1..1 .1..1..", feedback=1, feedback_delay=3, **relay)
+    yield single_neuron("voltage saturates", given, answer, -127, exponent=14, threshold=0, voltage_bias=500_096)
+    yield single_neuron("refractory period", "1111111", "1..1..1", refractory=2, threshold=0)
+    yield single_neuron("reset by subtraction", "111111", ".111.1", 3, threshold=4 * UNIT - 1, reset="subtract")
+    yield single_neuron("reset to a voltage", "1111111", ".1...1.", threshold=UNIT, reset_voltage=-2 * UNIT)
+    yield single_neuron("delay", "1.1...", "...1.1", delay=3, **relay)
+    yield single_neuron("delay lines start empty", "..11 1...", ".... ..1.", delay=2, **relay)
+    yield single_neuron("a delay of 63 steps", "1" + "." * 64, "." * 63 + "1.", delay=63, **relay)
+    yield single_neuron("a delay of 64 steps", "1" + "." * 65, "." * 64 + "1.", delay=64, **relay)
+    yield single_neuron("recurrence", "1...... .1.....", "1..1..1 .1..1..", feedback=1, feedback_delay=3, **relay)
 
 
 def _float_neurons() -> Iterator[Case]:
     def single(rule: str, *args: Any, **neuron: Any) -> Case:
-        return _single(f"float: {rule}", *args, integer=False, exponent=0, **neuron)
+        return single_neuron(f"float: {rule}", *args, integer=False, exponent=0, **neuron)
 
     yield single("fires above the threshold", "111111", "..1..1", 0.5)
     yield single("fires at the threshold, if inclusive", "111111", ".1.1.1", 0.5, inclusive=True)
@@ -140,25 +89,25 @@ def _float_neurons() -> Iterator[Case]:
 def _matrices() -> Iterator[Case]:
     port = Input((3,))
     each_in_turn = np.eye(3, dtype=int)[None]
-    yield _integer_case(
+    yield integer_case(
         "dense weights, odd and signed",
-        {"in": port, "out": _gate((2,))},
-        [Dense("in", "out", [[1, -1, 3], [-1, 3, 1]], exponent=_EXPONENT)],
+        {"in": port, "out": gate((2,))},
+        [Dense("in", "out", [[1, -1, 3], [-1, 3, 1]], exponent=EXPONENT)],
         given=each_in_turn,
         answer=[[[1, 0], [0, 1], [1, 1]]],
     )
-    yield _integer_case(
+    yield integer_case(
         "sparse weights",
-        {"in": port, "out": _gate((3,))},
-        [Sparse("in", "out", [1, 1], pre=np.array([0, 2]), post=np.array([1, 0]), exponent=_EXPONENT)],
+        {"in": port, "out": gate((3,))},
+        [Sparse("in", "out", [1, 1], pre=np.array([0, 2]), post=np.array([1, 0]), exponent=EXPONENT)],
         given=each_in_turn,
         answer=[[[0, 1, 0], [0, 0, 0], [1, 0, 0]]],
     )
     one_more_each_step = np.tri(3, dtype=int)[None]
-    yield _integer_case(
+    yield integer_case(
         "a threshold for each neuron",
-        {"in": port, "out": _gate((3,), above=[0, 1, 2])},
-        [Dense("in", "out", np.ones((3, 3)), exponent=_EXPONENT)],
+        {"in": port, "out": gate((3,), above=[0, 1, 2])},
+        [Dense("in", "out", np.ones((3, 3)), exponent=EXPONENT)],
         given=one_more_each_step,
         answer=one_more_each_step,
     )
@@ -168,92 +117,92 @@ def _images() -> Iterator[Case]:
     port = Input((1, 3, 4))
     dot = np.zeros((1, 1, 1, 3, 4), int)
     dot[..., 1, 2] = 1
-    yield _integer_case(
+    yield integer_case(
         "a kernel's orientation",
-        {"in": port, "out": _gate((1, 2, 2))},
-        [Conv("in", "out", [[[[1, 1, 0], [0, 0, 0]]]], exponent=_EXPONENT)],
+        {"in": port, "out": gate((1, 2, 2))},
+        [Conv("in", "out", [[[[1, 1, 0], [0, 0, 0]]]], exponent=EXPONENT)],
         given=dot,
         answer=[[[[[0, 0], [0, 1]]]]],
     )
-    yield _integer_case(
+    yield integer_case(
         "stride, padding and dilation",
-        {"in": port, "out": _gate((1, 3, 2))},
-        [Conv("in", "out", [[[[0, 0], [1, 0]]]], exponent=_EXPONENT, stride=(1, 2), padding=(1, 0), dilation=(2, 1))],
+        {"in": port, "out": gate((1, 3, 2))},
+        [Conv("in", "out", [[[[0, 0], [1, 0]]]], exponent=EXPONENT, stride=(1, 2), padding=(1, 0), dilation=(2, 1))],
         given=dot,
         answer=[[[[[0, 1], [0, 0], [0, 0]]]]],
     )
-    yield _integer_case(
+    yield integer_case(
         "grouped convolution",
-        {"in": Input((2, 1, 1)), "out": _gate((4, 1, 1))},
-        [Conv("in", "out", np.ones((4, 1, 1, 1)), groups=2, exponent=_EXPONENT)],
+        {"in": Input((2, 1, 1)), "out": gate((4, 1, 1))},
+        [Conv("in", "out", np.ones((4, 1, 1, 1)), groups=2, exponent=EXPONENT)],
         given=np.reshape([0, 1], (1, 1, 2, 1, 1)),
         answer=np.reshape([0, 0, 1, 1], (1, 1, 4, 1, 1)),
     )
-    yield _integer_case(
+    yield integer_case(
         "flattening is in C order",
-        {"in": port, "out": _gate()},
-        [Dense("in", "out", [np.arange(12) == 6], exponent=_EXPONENT)],  # the dot is pixel 6
+        {"in": port, "out": gate()},
+        [Dense("in", "out", [np.arange(12) == 6], exponent=EXPONENT)],  # the dot is pixel 6
         given=np.concatenate([dot, 1 - dot], axis=1),
-        answer=_spike_train("1."),
+        answer=spike_train("1."),
     )
 
 
 def _timing() -> Iterator[Case]:
     port = Input((1,))
-    yield _integer_case(
+    yield integer_case(
         "paths of unequal depth meet in step",
-        {"in": port, "a": _gate(), "out": _gate(above=1)},
-        [_wire("in", "a"), _wire("a", "out"), _wire("in", "out")],
-        given=_spike_train("1.1."),
-        answer=_spike_train("1.1."),
+        {"in": port, "a": gate(), "out": gate(above=1)},
+        [wire("in", "a"), wire("a", "out"), wire("in", "out")],
+        given=spike_train("1.1."),
+        answer=spike_train("1.1."),
     )
-    always_firing = LIF((1,), threshold=0, voltage_bias=_UNIT)
-    yield _integer_case(
+    always_firing = LIF((1,), threshold=0, voltage_bias=UNIT)
+    yield integer_case(
         "nothing fires before step 0",
-        {"in": port, "a": _gate(), "b": always_firing, "out": _gate()},
-        [_wire("in", "a"), _wire("a", "b"), _wire("b", "out", delay=2)],
-        given=_spike_train("1... ...."),
-        answer=_spike_train("..11 ..11"),
+        {"in": port, "a": gate(), "b": always_firing, "out": gate()},
+        [wire("in", "a"), wire("a", "b"), wire("b", "out", delay=2)],
+        given=spike_train("1... ...."),
+        answer=spike_train("..11 ..11"),
     )
     for delay, answer in ((2, "1.1.1"), (1, "11111")):
-        yield _integer_case(
+        yield integer_case(
             f"a cycle of two projections with a delay of {delay}",
-            {"in": port, "a": _gate(), "out": _gate()},
-            [_wire("in", "a"), _wire("a", "out"), _wire("out", "a", delay)],
-            given=_spike_train("1...."),
-            answer=_spike_train(answer),
+            {"in": port, "a": gate(), "out": gate()},
+            [wire("in", "a"), wire("a", "out"), wire("out", "a", delay)],
+            given=spike_train("1...."),
+            answer=spike_train(answer),
         )
 
 
 def _graded_values() -> Iterator[Case]:
     port = Input((1,), kind="values", low=0, high=9)
-    yield _integer_case(
+    yield integer_case(
         "graded input",
-        {"in": port, "out": _gate(above=4)},
-        [_wire("in", "out")],
-        given=_spike_train("4590"),
-        answer=_spike_train(".11."),
+        {"in": port, "out": gate(above=4)},
+        [wire("in", "out")],
+        given=spike_train("4590"),
+        answer=spike_train(".11."),
     )
-    yield _integer_case(
+    yield integer_case(
         "graded sum and bias",
         {"in": port, "out": Graded((1,), bias=-4)},
         [OneToOne("in", "out", 3)],
-        given=_spike_train("013"),
+        given=spike_train("013"),
         answer=[[[-4], [-1], [5]]],
     )
-    yield _integer_case(
+    yield integer_case(
         "rectified sum",
         {"in": port, "out": Graded((1,), bias=-4, rectify=True)},
         [OneToOne("in", "out", 3)],
-        given=_spike_train("013"),
-        answer=_spike_train("..5"),
+        given=spike_train("013"),
+        answer=spike_train("..5"),
     )
-    yield _integer_case(
+    yield integer_case(
         "delayed graded values",
         {"in": port, "a": Graded((1,)), "out": Graded((1,))},
         [OneToOne("in", "a", 2), OneToOne("a", "out", delay=2)],
-        given=_spike_train("3102"),
-        answer=_spike_train("..62"),
+        given=spike_train("3102"),
+        answer=spike_train("..62"),
     )
 
 
@@ -263,7 +212,7 @@ def _residual_block() -> Case:
     populations: dict[str, Population] = {
         "in": Input((1, 2, 3)),
         "stem": LIF(shape, threshold=0, voltage_decay=0),
-        "block": LIF(shape, threshold=_UNIT),
+        "block": LIF(shape, threshold=UNIT),
         "out": Graded(shape),
     }
     to_even_channels = np.reshape(np.arange(16) % 2 == 0, (16, 1, 1, 1))
@@ -271,8 +220,8 @@ def _residual_block() -> Case:
     shift = np.zeros((16, 16, 1, 3))
     shift[:, :, 0, 0] = np.eye(16, k=-1)
     projections = [
-        Conv("in", "stem", to_even_channels.astype(int), exponent=_EXPONENT),
-        Conv("stem", "block", shift, padding=(0, 1), exponent=_EXPONENT),
+        Conv("in", "stem", to_even_channels.astype(int), exponent=EXPONENT),
+        Conv("stem", "block", shift, padding=(0, 1), exponent=EXPONENT),
         OneToOne("stem", "out"),
         OneToOne("block", "out", 2),
     ]
@@ -290,8 +239,8 @@ def _fan_out_in_a_cycle() -> Case:
     """Neuron i excites neuron i + 1 two steps later, and inhibits all the others."""
     size = 40
     populations: dict[str, Population] = {"in": Input((size,)), "out": LIF((size,), threshold=0)}
-    onwards = Dense("out", "out", 3 * np.eye(size, k=-1) - 1, delay=2, exponent=_EXPONENT)
-    net = Network(populations, [OneToOne("in", "out", exponent=_EXPONENT), onwards], "out", integer=True)
+    onwards = Dense("out", "out", 3 * np.eye(size, k=-1) - 1, delay=2, exponent=EXPONENT)
+    net = Network(populations, [OneToOne("in", "out", exponent=EXPONENT), onwards], "out", integer=True)
     given = np.zeros((1, 5, size), int)
     given[0, 0, 3] = 1
     given[0, 2, 9] = 1  # it arrives with the inhibition, and is cancelled
@@ -305,7 +254,7 @@ def _second_current() -> Case:
     populations: dict[str, Population] = {"in": Input((1,)), "slow": Graded((1,)), "out": LIF((1,))}
     projections = [OneToOne("in", "slow", 0.6), OneToOne("slow", "slow", 0.5, delay=1), OneToOne("slow", "out")]
     net = Network(populations, projections, "out")
-    return Case("float: a graded unit that feeds itself", net, _spike_train("1....."), _spike_train("..1..."))
+    return Case("float: a graded unit that feeds itself", net, spike_train("1....."), spike_train("..1..."))
 
 
 def _learning() -> Iterator[Case]:
@@ -315,8 +264,8 @@ def _learning() -> Iterator[Case]:
         synapse = STDP("in", "out", [weight], pre=np.array([0]), post=np.array([0]), limit=2, rate=0.2, mu=0)
         populations: dict[str, Population] = {"in": Input((2,)), "out": LIF((1,), voltage_decay=0)}
         net = Network(populations, [synapse, Dense("in", "out", [[0, 2]], delay=1)], "out")
-        given = np.concatenate([_spike_train(pupil), _spike_train(teacher)], axis=2)
-        return Case(f"float: {rule}", net, given, _spike_train(answer))
+        given = np.concatenate([spike_train(pupil), spike_train(teacher)], axis=2)
+        return Case(f"float: {rule}", net, given, spike_train(answer))
 
     # The limit times the rate is 0.4, and tau is 20 steps. The weight must exceed 1 to make the neuron fire.
     # The pair adds 0.4 exp(-3/20) = 0.34, and the last spike takes 0.4 exp(-36/20) = 0.07, which leaves 1.18.
