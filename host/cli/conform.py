@@ -164,6 +164,8 @@ def conform(
 
 def show_report(output: Output, report: Report) -> None:
     """Add the evidence of a conformance `report` to a command's answer, then its verdict, and set the exit code."""
+    from spikerig.models.ir.readout import READOUTS
+
     output.data = report.as_dict()
     output.exit_code = _exit_code(report)
     if report.quantization:
@@ -171,7 +173,10 @@ def show_report(output: Output, report: Report) -> None:
         output.table(["Changed by quantising", ">On the float input", ">With what it inherits"], losses)
     if report.scores:
         scores = [(score.stage, f"{score.accuracy:.2%}", f"{score.agreement:.2%}") for score in report.scores]
-        output.table([f"On {report.samples:,} samples", ">Accuracy", ">Same answer as the first"], scores)
+        title = f"On {report.samples:,} samples, by {READOUTS[report.readout]}"
+        output.table([title, ">Accuracy", ">Same answer as the first"], scores)
+    if report.agreement:
+        output.say(str(report.agreement), "" if report.agreement.passed else "red")
     rows = [_result_row(result) for result in report.results]
     output.table(["Against", "Verdict", ">Neurons", ">Spikes", ">Mismatches", ">Seconds"], rows)
     for result in report.results:
@@ -192,6 +197,8 @@ def _exit_code(report: Report) -> int:
         return 0
     verdicts = {result.verdict for result in report.results}
     a_comparison_failed = "mismatch" in verdicts or "incomplete" in verdicts
+    if report.agreement and not report.agreement.passed:
+        return 1
     if "unavailable" in verdicts and not a_comparison_failed:
         return TargetError.exit_code
     return 1

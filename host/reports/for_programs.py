@@ -12,32 +12,36 @@ import os
 import re
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from spikerig.sim.conformance.agreement import Agreement
 from spikerig.sim.conformance.verdicts import Report, Result
 from spikerig.support.delimited import defuse_formula
 from spikerig.support.file_kinds import JUNIT_REPORT, SCORES_TABLE
 from spikerig.support.files import write_bytes
 
 _FORBIDDEN_IN_XML = re.compile("[^\t\n\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
-_CSV_COLUMNS = ("stage", "samples", "accuracy", "agreement", "conforms", "report")
+_CSV_COLUMNS = ("stage", "samples", "accuracy", "agreement", "conforms", "report", "readout")
 
 
 def write_junit(report: Report, path: str | os.PathLike[str], name: str = "spikerig") -> None:
     """Write `report` to `path` as a test suite called `name`, with one test case for each result.
 
     A mismatch is a failure. A backend that could not be compared is an error and not a skip, since CI would pass a
-    skip. A report without any result is an error too.
+    skip. A report without any result is an error too. A minimum agreement is one more test case.
     """
     suite = Element("testsuite", name=name)
     for result in report.results:
         _add_case(suite, name, result)
     if not report.results:
         _add_nothing_compared(suite, name, report)
+    if report.agreement and report.agreement.minimum is not None:
+        _add_agreement(suite, name, report.agreement)
     suite.set("tests", str(len(suite)))
     suite.set("failures", str(len(suite.findall("testcase/failure"))))
     suite.set("errors", str(len(suite.findall("testcase/error"))))
     suite.set("skipped", "0")
+    agreement = [str(report.agreement)] if report.agreement else []
     output = SubElement(suite, "system-out")
-    output.text = "\n".join([f"{report.headline}.", *report.notes])
+    output.text = "\n".join([f"{report.headline}.", *agreement, *report.notes])
 
     root = Element("testsuites")
     root.append(suite)
@@ -56,6 +60,13 @@ def _add_case(suite: Element, name: str, result: Result) -> None:
     output.text = str(result)
 
 
+def _add_agreement(suite: Element, name: str, agreement: Agreement) -> None:
+    case = SubElement(suite, "testcase", classname=name, name="agreement with the float network")
+    if not agreement.passed:
+        failure = SubElement(case, "failure", type="agreement", message=str(agreement))
+        failure.text = str(agreement)
+
+
 def _add_nothing_compared(suite: Element, name: str, report: Report) -> None:
     case = SubElement(suite, "testcase", classname=name, name="conform")
     message = " ".join(["Nothing was compared.", *report.notes])
@@ -70,7 +81,12 @@ def write_csv(report: Report, path: str | os.PathLike[str]) -> None:
     row can be quoted without its caveats. A report without scores gets one row, with the stage's columns empty.
     """
     on_one_line = " ".join(str(report).split())
-    shared = {"samples": report.samples, "conforms": report.conforms, "report": defuse_formula(on_one_line)}
+    shared = {
+        "samples": report.samples,
+        "conforms": report.conforms,
+        "report": defuse_formula(on_one_line),
+        "readout": report.readout,
+    }
     text = io.StringIO()
     writer = csv.DictWriter(text, _CSV_COLUMNS)
     writer.writeheader()

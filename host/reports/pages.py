@@ -15,6 +15,7 @@ import jinja2
 from spikerig.host.learning.runs import RunInfo
 from spikerig.host.reports import figures
 from spikerig.host.reports.sections import Section
+from spikerig.models.ir.readout import READOUTS
 from spikerig.sim.conformance.verdicts import Report
 from spikerig.support.file_kinds import HTML_REPORT
 from spikerig.support.files import write_bytes
@@ -71,6 +72,7 @@ def write_html(
         others=others,
         overall=report.including(others),
         stages=stages,
+        readout=READOUTS[report.readout],
         voltage_figures=_voltage_figures(report),
         training_figure=figures.training(run_info.training) if run_info and run_info.training else None,
         evolution_figure=figures.evolution(run_info.evolution) if run_info and run_info.evolution else None,

@@ -17,7 +17,8 @@ from numpy.typing import ArrayLike
 
 from spikerig.models.ir.network import Network
 from spikerig.sim.backend import Backend, Trace, bytes_of, find_backend, installed_backends
-from spikerig.sim.conformance.tally import Entry, Tally
+from spikerig.sim.conformance.agreement import AgreementCounter, origin_of
+from spikerig.sim.conformance.tally import NO_LABEL, Entry, Tally
 from spikerig.sim.conformance.verdicts import Report, Result
 from spikerig.sim.engine import Engine
 from spikerig.sim.recording import Recording
@@ -41,6 +42,8 @@ def conform(
     *,
     labels: ArrayLike | None = None,
     original: Network | None = None,
+    min_agreement: float | None = None,
+    calibrated: bool = False,
     voltages: bool = False,
     seed: int = 0,
 ) -> Report:
@@ -50,8 +53,12 @@ def conform(
         net: The network.
         inputs: Its input, as for `spikerig.run`. Without any, some is drawn from the input populations' ranges.
         against: One peer or several: backends, their names, recordings, or `.npz` files.
-        labels: Each sample's class. With them, the report gives the accuracy at each stage.
-        original: The float network that `net` was quantised from. With it, the report shows what quantising changed.
+        labels: Each sample's class. With them, the report gives the accuracy at each stage, by the network's readout
+            rule. By the rule "each" they may be (samples, steps), where -1 marks a step with no label.
+        original: The float network that `net` was quantised from. With it, the report shows what quantising changed,
+            and how often the two networks give the same answer.
+        min_agreement: The least share of equal answers with which `net` conforms. It needs `original`.
+        calibrated: Whether `net` was calibrated on `inputs`. The report then says that they are not held out.
         voltages: Whether to compare voltages too. A peer that does not give them then fails.
         seed: Fixes the random input, and the neurons that are sampled where the network is too big for a peer.
 
@@ -64,6 +71,11 @@ def conform(
     peers = [_open(peer) for peer in against]
     if not peers:
         raise InputError("There is nothing to compare with: name a backend or a recording.")
+    if min_agreement is not None and original is None:
+        raise InputError("A minimum agreement needs the float network too: pass it as original=.")
+    agreement = None
+    if original is not None:
+        agreement = AgreementCounter(original, net, origin_of(inputs, calibrated), min_agreement)
     notes = []
     if inputs is None:
         inputs = random_inputs(net, _RANDOM_SAMPLES, seed)
@@ -75,15 +87,17 @@ def conform(
             notes.append(f"The recording '{name}' is the engine's own, so it says nothing about any other target.")
 
     job = Job(net, inputs, Engine(), "all")
-    classes = None if labels is None else _as_labels(labels, job.n_samples, net)
+    classes = None if labels is None else _as_labels(labels, job)
     entries = [_entry(name, peer, job) for name, peer in peers]
-    tally = Tally(job, entries, original, voltages, seed)
+    tally = Tally(job, entries, original, agreement, voltages, seed)
     samples_at_once = max(PIECE // bytes_of(net, net.populations, True, job.n_steps), 1)
     for first in progress.track(range(0, job.n_samples, samples_at_once), "Comparing"):
         tally.add(slice(first, first + samples_at_once))
 
     if silent := [name for name in net.neurons if name not in tally.active]:
         notes.append(f"Silent on this input, so hardly tested: {', '.join(silent)}.")
+    if original is not None and (folded := [name for name in original.neurons if name not in net.neurons]):
+        notes.append(f"Quantising merged these into the populations that they drive: {', '.join(folded)}.")
     return Report(
         results=[entry.result for entry in entries],
         samples=job.n_samples,
@@ -93,6 +107,8 @@ def conform(
         scores=[] if classes is None else tally.scores(classes),
         quantization=tally.losses(),
         excerpts=tally.excerpts,
+        readout=net.readout,
+        agreement=agreement.result() if agreement else None,
     )
 
 
@@ -110,11 +126,23 @@ def _open(peer: Peer) -> tuple[str, Backend | Recording]:
     return name, find_backend(name)
 
 
-def _as_labels(labels: ArrayLike, n_samples: int, net: Network) -> Array:
+def _as_labels(labels: ArrayLike, job: Job) -> Array:
+    """Return the labels in the shape of the network's answers. By the rule "each", a sample's holds at every step."""
     labels = np.asarray(labels)
-    n_classes = net[net.output].size
-    if labels.shape != (n_samples,) or not np.isin(labels, np.arange(n_classes)).all():
-        raise InputError(f"The labels must be {n_samples} class numbers, each from 0 to {n_classes - 1}.")
+    classes = np.arange(job.net[job.net.output].size)
+    for_each_step = (job.n_samples, job.n_steps)
+    answers_each_step = job.net.readout == "each"
+    if labels.shape == (job.n_samples,) and np.isin(labels, classes).all():
+        return np.broadcast_to(labels[:, None], for_each_step) if answers_each_step else labels
+    if labels.shape != for_each_step or not np.isin(labels, [NO_LABEL, *classes]).all():
+        or_by_step = f" Or give one for each step, as {for_each_step}, with -1 for none." if answers_each_step else ""
+        raise InputError(f"The labels must be {job.n_samples} class numbers, each from 0 to {classes[-1]}.{or_by_step}")
+    if not answers_each_step:
+        raise InputError(
+            f"Labels for each step need the readout rule 'each', but the network's is '{job.net.readout}'."
+        )
+    if (labels == NO_LABEL).all():
+        raise InputError("No step of these samples has a label.")
     return labels
 
 

@@ -19,6 +19,7 @@ from functools import cached_property
 import numpy as np
 
 from spikerig.models.ir.network import Network
+from spikerig.models.ir.readout import answers
 from spikerig.sim import signals
 from spikerig.sim.backend import Backend, Trace, run, unlearned
 from spikerig.sim.conformance import sampling
@@ -27,7 +28,7 @@ from spikerig.sim.conformance.comparison import Comparison
 from spikerig.sim.conformance.diagnosis import diagnose
 from spikerig.sim.conformance.verdicts import Result, tolerance_rule
 from spikerig.sim.engine import Engine
-from spikerig.sim.recording import VOLTAGE, WEIGHTS, Recording
+from spikerig.sim.recording import VOLTAGE, WEIGHTS
 from spikerig.sim.signals import Inputs, Signals
 from spikerig.support import progress
 from spikerig.support.arrays import Array
@@ -165,7 +166,7 @@ class Check:
         comparison.add(Trace(_duplicate(given.activity, output), _duplicate(given.voltages, output)))
         self.excerpts[name] = self._excerpt(trace.activity)
         if output in trace.activity:
-            self.predictions[name] = Recording(trace.activity, output).predictions
+            self.predictions[name] = answers(trace.activity[output], self.net.readout)
         return trace
 
     def _excerpt(self, activity: Signals) -> Signals:

@@ -11,7 +11,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from spikerig.models.ir.network import Network
+from spikerig.models.ir.readout import answers
 from spikerig.sim.backend import Backend, Trace, run
+from spikerig.sim.conformance.agreement import AgreementCounter
 from spikerig.sim.conformance.check import Check
 from spikerig.sim.conformance.losses import QuantizationLosses
 from spikerig.sim.conformance.verdicts import Loss, Result, Score
@@ -20,6 +22,7 @@ from spikerig.sim.signals import Signals
 from spikerig.sim.streaming import Job
 from spikerig.support.arrays import Array
 
+NO_LABEL = -1  # of a step, by the readout rule "each"
 _DROPPED_OUT = ("skipped", "unavailable")
 # Of two pieces' verdicts, the one that comes later here stands for both.
 _BY_SEVERITY = ("silent", "spike-exact", "bounded", "sampled", "incomplete", *_DROPPED_OUT, "mismatch")
@@ -49,11 +52,20 @@ class Tally:
         job: The network and all of its input.
         entries: The peers to compare with the engine.
         original: The float network that `job.net` was quantised from, if it is known.
+        agreement: What counts how often the two answer alike. It is needed with `original`.
         voltages: Whether to compare voltages too.
         seed: Fixes which neurons are sampled, where the network is too big for a peer.
     """
 
-    def __init__(self, job: Job, entries: Sequence[Entry], original: Network | None, voltages: bool, seed: int) -> None:
+    def __init__(
+        self,
+        job: Job,
+        entries: Sequence[Entry],
+        original: Network | None,
+        agreement: AgreementCounter | None,
+        voltages: bool,
+        seed: int,
+    ) -> None:
         self.job = job
         self.entries = entries
         self.voltages = voltages
@@ -61,6 +73,7 @@ class Tally:
         self.active: set[str] = set()  # the populations that have emitted anything
         self.excerpts: dict[str, Signals] = {}
         self._losses = None if original is None else QuantizationLosses(original, job.net)
+        self._agreement = agreement
         self._original_predictions: list[Array] = []
         self._engine_predictions: list[Array] = []
 
@@ -71,10 +84,11 @@ class Tally:
         check = Check(net, inputs, self.voltages, self.seed)
         self.active |= {name for name in net.neurons if check.known[name].any()}
         self._engine_predictions.append(check.on_engine.predictions)
-        if self._losses:
+        if self._losses and self._agreement:
             before = run(self._losses.original, inputs, Engine(), record="all")
             self._losses.add(dict(before), check.known)
-            self._original_predictions.append(before.predictions)
+            self._original_predictions.append(answers(before.output, net.readout))
+            self._agreement.add(before.output, check.on_engine.output)
 
         for entry in self.entries:
             if entry.result.verdict in _DROPPED_OUT:
@@ -98,7 +112,7 @@ class Tally:
         for name, pieces in stages:
             if sum(len(piece) for piece in pieces) == len(labels):
                 predictions = np.concatenate(pieces)
-                accuracy = float((predictions == labels).mean())
+                accuracy = float((predictions == labels)[labels != NO_LABEL].mean())
                 agreement = float((predictions == first_predictions).mean())
                 scores.append(Score(name, accuracy, agreement))
         return scores

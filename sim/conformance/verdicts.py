@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
+from spikerig.sim.conformance.agreement import Agreement
 from spikerig.support.arrays import Array
 from spikerig.support.text import counted
 
@@ -142,7 +143,8 @@ def tolerance_rule(tolerance: float) -> str:
 class Score:
     """A classifier's accuracy at one stage, and the share of its answers that equal the first stage's.
 
-    The stages are the float network, the quantised one, and then each peer.
+    The stages are the float network, the quantised one, and then each peer. By the readout rule "each", the accuracy
+    is over the steps that have a label.
     """
 
     stage: str
@@ -177,6 +179,8 @@ class Report:
         quantization: What quantising changed in each population, if the float network was given.
         excerpts: The first few samples' spikes, by peer and population, for rasters. The engine's are under "".
         omits_checks: Whether whole rules or peers were left out, which `notes` then names.
+        readout: The readout rule by which `scores` and `agreement` were measured.
+        agreement: How often the integer network answers as the float one does, if that was given.
     """
 
     results: Sequence[Result]
@@ -188,11 +192,14 @@ class Report:
     quantization: Sequence[Loss] = ()
     excerpts: Mapping[str, Mapping[str, Array]] = field(default_factory=dict, repr=False, compare=False)
     omits_checks: bool = False
+    readout: str = "sum"
+    agreement: Agreement | None = None
 
     @property
     def conforms(self) -> bool:
-        """True only if something was compared, and every comparison passed."""
-        return bool(self.results) and all(result.passed for result in self.results)
+        """True only if something was compared, every comparison passed, and any minimum agreement was reached."""
+        agrees = self.agreement is None or self.agreement.passed
+        return agrees and bool(self.results) and all(result.passed for result in self.results)
 
     @property
     def partial(self) -> bool:
@@ -220,10 +227,12 @@ class Report:
         return self.conforms
 
     def __str__(self) -> str:
-        return "\n".join([f"{self.headline}.", *map(str, self.results), *self.notes])
+        agreement = [str(self.agreement)] if self.agreement else []
+        return "\n".join([f"{self.headline}.", *map(str, self.results), *agreement, *self.notes])
 
     def as_dict(self) -> dict[str, Any]:
         """Return the report as JSON-ready data."""
         data = {"conforms": self.conforms, "partial": self.partial, **asdict(replace(self, excerpts={}))}
         del data["excerpts"], data["omits_checks"]
+        data["agreement"] = self.agreement.as_dict() if self.agreement else None
         return data
