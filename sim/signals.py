@@ -55,14 +55,17 @@ def extent(signals: Mapping[str, Array]) -> tuple[int, int]:
     return n_samples, n_steps
 
 
-def describe_axes(shape: Sequence[int], has_steps: bool) -> str:
+def describe_axes(shape: Sequence[int], has_steps: bool, lengths: Array | None = None) -> str:
     """Say how an array's axes are read, as in "200 samples of 100 steps of 140 values".
 
     The first axis of `shape` counts the samples. If `has_steps`, the second is time.
+    `lengths` are the samples' own numbers of steps, if the array is padded.
     """
     n_samples, *rest = shape
     n_steps = rest.pop(0) if has_steps else None
     sizes = "x".join(map(str, rest))
+    if lengths is not None and lengths.min() < lengths.max():
+        return f"{counted(n_samples, 'sample')} of {lengths.min():,} to {lengths.max():,} steps of {sizes} values"
     if n_steps is not None:
         return f"{counted(n_samples, 'sample')} of {counted(n_steps, 'step')} of {sizes} values"
     if len(rest) > 1:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
 
 from spikerig.support.errors import InputError
 
@@ -17,7 +19,21 @@ if TYPE_CHECKING:
     from spikerig.support.arrays import Array
 
 _IMAGE_AXES = 4  # samples, channels, height and width
-_FRAME_AXES = 5  # samples, steps, channels, height and width
+
+Group = Annotated[
+    str | None,
+    Option(
+        help="Keep each speaker or patient on one side of every split. A regular expression that finds the group in "
+        "a file's name, as '_(.+)_' does in 7_jackson_3.wav, or the name of an array in an .npz or HDF5 file."
+    ),
+]
+TestGroup = Annotated[
+    list[str] | None, Option(metavar="NAME", help="With --group, a group to test on. Repeat it for several.")
+]
+DeltaOption = Annotated[bool, Option("--delta", help="Turn arrays of signals into counts of their rises and falls.")]
+StepMs = Annotated[
+    float | None, Option(help="The milliseconds in a step of sound or events. By default, the data decides.")
+]
 
 
 @dataclass(frozen=True)
@@ -78,17 +94,19 @@ def show_training_axes(output: Output, data: Dataset, net: Network | None = None
 
     They are read as `net` takes them or, without one, as a new model would. Only the first data set is described.
     """
-    from spikerig.sim.signals import describe_axes
+    from spikerig.host.data.groups import listed
     from spikerig.support import progress
 
     if "axes" in output.data:
         return
     x = data.train.x
-    axes = _axes_as_read_by(net, x) if net else describe_axes(x.shape, has_steps=x.ndim == _FRAME_AXES)
+    axes = _axes_as_read_by(net, x) if net and not data.has_steps else data.axes
     sentence = f"The training split was read as {axes}."
     if not net and _may_be_time_series(data):
-        _, _, height, width = x.shape
-        sentence += f" If they are {height} steps in time, save them as (samples, {height}, 1, 1, {width})."
+        _, _, height, _ = x.shape
+        sentence += f" If they are {height} steps in time, use --model rsnn."
+    if data.train.groups is not None and data.test.groups is not None:
+        sentence += f" Its groups are {listed(data.train.groups)}. The test split's are {listed(data.test.groups)}."
     progress.say(sentence)
     output.say(sentence)
     output.data["axes"] = axes
@@ -100,7 +118,8 @@ def _may_be_time_series(data: Dataset) -> bool:
     An array of (samples, steps, features) is read as grey images, so grey images that are not square are suspect.
     """
     x = data.train.x
-    if x.ndim != _IMAGE_AXES or data.mirrors:  # `mirrors` is set only for built-in sets, which are known to be images
+    are_known_images = data.mirrors or data.encoder is not None  # built in, or read from image files
+    if x.ndim != _IMAGE_AXES or data.has_steps or are_known_images:
         return False
     _, channels, height, width = x.shape
     return bool(channels == 1 and height != width)

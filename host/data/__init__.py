@@ -1,1 +1,3 @@
-"""Users' data: labelled data sets (`datasets`), tables (`tables`), and what a network has seen (`provenance`)."""
+"""Users' data: labelled data sets (`datasets`, `sequences`), tables (`tables`), and what a network has seen
+(`provenance`). `answers` runs a network on samples, and `prediction` on a user's files.
+"""

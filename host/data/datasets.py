@@ -1,4 +1,4 @@
-"""Labelled data sets of images or of frames in time: how to load one, and how it is split.
+"""Labelled data sets: how one is split, and how to load one of pictures. `sequences.py` loads the other kinds.
 
 A data set has a training split and a test split. Training and evolving hold part of the training split out for
 validation. All splits are repeatable, so that a later command can tell which samples a network has not seen.
@@ -12,68 +12,30 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from spikerig.host.data import readers
+from spikerig.host.data import folders, groups, readers
+from spikerig.host.data.front_ends import sequence_port
+from spikerig.host.data.groups import Grouping
+from spikerig.host.data.labels import numerals, read_labels
+from spikerig.host.data.splits import NO_LABEL, Clips
+from spikerig.host.data.splits import Split as Split
+from spikerig.models.encoders import Encoder, Resize
 from spikerig.models.ir.network import Network
 from spikerig.models.neurons import Input
+from spikerig.sim.signals import describe_axes
 from spikerig.support.arrays import Array, Shape, as_finite, is_whole
 from spikerig.support.errors import InputError
-from spikerig.support.files import allocate_large
+from spikerig.support.notices import notify
 
 BUILT_IN = ("digits", *readers.TORCHVISION_SETS)
 FEWEST_TO_DIVIDE = 5  # samples
 
-_MOST_CLASSES = 100_000
 _TEST_SHARE = 0.2
 _VALIDATION_SHARE = 0.1
 _MOST_VALIDATION_SAMPLES = 2000
-_SAMPLES_PER_COPY = 256  # copying so few at a time needs no second array of the whole size
 _VALUES_FOR_STATISTICS = 2**22  # the mean and the standard deviation are measured on about this many values
-_FINGERPRINT_BYTES = 8
-
-
-class Split(NamedTuple):
-    """Some samples `x`, and their class numbers `y`.
-
-    `x` holds still images as (samples, C, H, W), or frames in time as (samples, steps, C, H, W).
-    """
-
-    x: Array
-    y: Array
-
-    @property
-    def has_frames(self) -> bool:
-        """Whether each sample is a sequence of frames, and not one still image."""
-        return self.x.ndim == 5
-
-    def take(self, which: Array | slice) -> Split:
-        """Return the samples that `which` selects: a slice, or an array of indices."""
-        if isinstance(which, slice):
-            return Split(self.x[which], self.y[which])
-        x = allocate_large((len(which), *self.x.shape[1:]), self.x.dtype)
-        for start in range(0, len(which), _SAMPLES_PER_COPY):
-            piece = slice(start, start + _SAMPLES_PER_COPY)
-            x[piece] = self.x[which[piece]]
-        return Split(x, self.y[which])
-
-    def at_most(self, limit: int | None) -> Split:
-        """Return the first `limit` samples. If the samples are sorted by class, take evenly spaced ones instead."""
-        n_samples = len(self.y)
-        is_sorted_by_class = (np.diff(self.y) >= 0).all()
-        if limit and limit < n_samples and is_sorted_by_class:
-            return self.take(np.arange(limit) * n_samples // limit)
-        return self.take(slice(limit))
-
-    def fingerprints(self) -> Array:
-        """Return a 64-bit hash of each sample's values, which is the same whatever their dtype."""
-        hashes = []
-        for sample in self.x:
-            digest = hashlib.sha256(sample.astype("<f4").tobytes()).digest()
-            hashes.append(digest[:_FINGERPRINT_BYTES])
-        return np.frombuffer(b"".join(hashes), "<u8")
 
 
 @dataclass(frozen=True)
@@ -83,9 +45,11 @@ class Dataset:
     Attributes:
         train: The training split.
         test: The test split.
-        classes: The name of each class, in the order of their numbers.
+        classes: The name of each class, in the order of their numbers. Real targets have none.
         mirrors: Whether a mirrored image is known to keep its class.
         has_test_split: If not, `train` and `test` are both the whole data set, until it is `divided`.
+        has_steps: Whether the samples were read as sequences.
+        encoder: What made the samples from their files, for the network to keep.
     """
 
     train: Split
@@ -93,12 +57,24 @@ class Dataset:
     classes: Sequence[str]
     mirrors: bool = False
     has_test_split: bool = True
+    has_steps: bool = False
+    encoder: Encoder | None = None
+
+    @property
+    def n_outputs(self) -> int:
+        """The number of classes, or of real targets."""
+        return len(self.classes) or self.train.y.shape[-1]
+
+    @property
+    def axes(self) -> str:
+        """How the training split's axes were read, as in "618 samples of 1,301 steps of 4 values"."""
+        return describe_axes(self.train.x.shape, self.has_steps or self.train.has_frames, self.train.lengths)
 
     def divided(self) -> Dataset:
         """Return the data with a test split. If it came without one, a fixed fifth of each class becomes that split."""
         if self.has_test_split:
             return self
-        kept, held_out = _divide(self.train.y, _TEST_SHARE, seed=0)
+        kept, held_out = _divide(self.train, _TEST_SHARE, seed=0)
         return replace(self, train=self.train.take(kept), test=self.train.take(held_out), has_test_split=True)
 
     def hold_out(self, seed: int) -> tuple[Array, Split]:
@@ -109,20 +85,26 @@ class Dataset:
         """
         n_samples = max(len(self.train.y), 1)
         share = min(_VALIDATION_SHARE, _MOST_VALIDATION_SAMPLES / n_samples)
-        kept, held_out = _divide(self.train.y, share, seed)
+        kept, held_out = _divide(self.train, share, seed)
         return kept, self.train.take(held_out)
 
     def digest(self) -> str:
         """Return a SHA-256 of the training split. Data with the same digest and seed has the same validation split."""
         sha = hashlib.sha256(self.train.y.tobytes())
-        for sample in self.train.x:
-            sha.update(sample.tobytes())
+        for content in self.train.contents(self.train.x.dtype):
+            sha.update(content)
+        if self.train.groups is not None:
+            sha.update(repr(self.train.groups.tolist()).encode())
         return sha.hexdigest()
 
     def port(self) -> Input:
         """Return a port that takes these samples unprocessed, and standardises them."""
+        if self.encoder and not isinstance(self.encoder, Resize):
+            return sequence_port(self.train, *self.encoder.value_range)
         x = self.train.x
         low, high = self._value_range()
+        if self.has_steps and not self.train.has_frames:
+            return sequence_port(self.train, low, high)
         stride = math.ceil(x.size / _VALUES_FOR_STATISTICS)
         some = x[::stride].astype(float)
         spread = some.std()
@@ -143,7 +125,7 @@ class Dataset:
         """
         low = float(min(self.train.x.min(), self.test.x.min(), 0))
         high = float(max(self.train.x.max(), self.test.x.max()))
-        are_byte_images = self.train.x.dtype == np.uint8 and self.train.x.ndim == 4
+        are_byte_images = self.train.x.dtype == np.uint8 and (self.train.x.ndim == 4 or self.encoder is not None)
         if are_byte_images and high > 255 // 2:
             return low, 255
         if high > 1 / 2:
@@ -151,7 +133,9 @@ class Dataset:
         return low, high
 
 
-def load_data(source: str, shape: Shape | None = None, size: int | None = None) -> Dataset:
+def load_data(
+    source: str, shape: Shape | None = None, size: int | None = None, grouping: Grouping | None = None
+) -> Dataset:
     """Read a data set as `read_data` does. If it has no test split, make one of a fixed fifth of it.
 
     Example:
@@ -159,29 +143,40 @@ def load_data(source: str, shape: Shape | None = None, size: int | None = None) 
         >>> data.test.x.shape
         (359, 1, 8, 8)
     """
-    return read_data(source, shape, size).divided()
+    return read_data(source, shape, size, grouping).divided()
 
 
-def read_data(source: str, shape: Shape | None = None, size: int | None = None) -> Dataset:
-    """Read a data set with the splits that it comes with.
+def read_data(
+    source: str, shape: Shape | None = None, size: int | None = None, grouping: Grouping | None = None
+) -> Dataset:
+    """Read a data set of pictures or frames, with the splits that it comes with.
 
     Args:
         source: One of `BUILT_IN`, an `.npz` file, a folder of IDX files or a folder of class folders.
         shape: The shape of the input of the network that the data is for, if there is one yet.
         size: Without a `shape`, the length that image files' longer side is scaled to.
+        grouping: How to find the groups, such as patients, that no split may divide.
     """
     if source == "digits":
-        return _checked(readers.read_digits(), source).divided()
+        return assemble(readers.read_digits(), source, grouping).divided()
     if source in readers.TORCHVISION_SETS:
-        return _checked(readers.read_torchvision(source), source)
+        return assemble(readers.read_torchvision(source), source, grouping)
     path = Path(source)
+    if readers.hdf5_files(path):
+        raise readers.not_pictures(path, folders.EVENTS, shape)
     if path.is_file():
-        return _checked(readers.read_npz_data(path, shape), path)
-    if not path.is_dir():
+        raw = readers.read_npz_data(path, may_only_test=shape is not None)
+        return assemble(readers.as_pictures(raw, shape, path), path, grouping)
+    check_folder(source)
+    if readers.is_idx_folder(path):
+        return assemble(readers.read_idx_folder(path), path, grouping)
+    return assemble(readers.read_class_folders(path, shape, size), path, grouping)
+
+
+def check_folder(source: str) -> None:
+    """Refuse the name of a data set that is neither built in nor a file, unless it is a folder."""
+    if not Path(source).is_dir():
         raise InputError(f"The data '{source}' is no file or folder, nor one of: {', '.join(BUILT_IN)}.")
-    if any(path.glob("*idx3*")):
-        return _checked(readers.read_idx_folder(path), path)
-    return _checked(readers.read_class_folders(path, shape, size), path)
 
 
 def absolute_name(source: str) -> str:
@@ -194,13 +189,20 @@ def with_labels_of(net: Network, data: Dataset) -> Dataset:
 
     Classes are matched by name where the network knows all the data's names, and otherwise by position.
     """
+    n_outputs = net[net.output].size
+    if data.train.is_regression:
+        if net.classes:
+            raise InputError("The data has real targets, but the network is a classifier.")
+        if data.n_outputs != n_outputs:
+            raise InputError(f"The data has {data.n_outputs} real targets, but the network has {n_outputs} outputs.")
+        return data
     if net.classes and set(data.classes) <= set(net.classes):
-        new_numbers = np.array([net.classes.index(name) for name in data.classes])
-        train = Split(data.train.x, new_numbers[data.train.y])
-        test = Split(data.test.x, new_numbers[data.test.y])
+        # The last entry is the one that NO_LABEL, which is -1, picks.
+        new_numbers = np.array([*map(net.classes.index, data.classes), NO_LABEL])
+        train = replace(data.train, y=new_numbers[data.train.y])
+        test = replace(data.test, y=new_numbers[data.test.y])
         return replace(data, train=train, test=test, classes=net.classes)
 
-    n_outputs = net[net.output].size
     if len(data.classes) > n_outputs:
         raise InputError(f"The data has {len(data.classes)} classes, but the network has {n_outputs} outputs.")
     if _are_named(data.classes) and _are_named(net.classes):
@@ -209,18 +211,16 @@ def with_labels_of(net: Network, data: Dataset) -> Dataset:
     return data
 
 
-def _numerals(n_classes: int) -> list[str]:
-    """Return the names that classes get if they have none: "0", "1" and so on."""
-    return [str(number) for number in range(n_classes)]
-
-
 def _are_named(classes: Sequence[str]) -> bool:
-    return list(classes) != _numerals(len(classes))
+    return list(classes) != numerals(len(classes))
 
 
-def _divide(labels: Array, share: float, seed: int) -> tuple[Array, Array]:
-    """Make a stratified split, which holds out a `share` of each class. Return the kept and the held-out indices."""
-    n_samples = len(labels)
+def _divide(split: Split, share: float, seed: int) -> tuple[Array, Array]:
+    """Hold out a `share` of each class, in whole groups if there are any. Return the kept and the held-out indices."""
+    if split.groups is not None:
+        return groups.divide_groups(split, share, seed)
+    n_samples = len(split.y)
+    labels = split.y if split.y.ndim == 1 else np.zeros(n_samples)
     if n_samples < FEWEST_TO_DIVIDE:
         raise InputError(f"{n_samples} samples are too few to hold any out.")
     shuffled = np.random.default_rng(seed).permutation(n_samples)
@@ -233,37 +233,46 @@ def _divide(labels: Array, share: float, seed: int) -> tuple[Array, Array]:
     return shuffled[~is_held_out], shuffled[is_held_out]
 
 
-def _checked(raw: readers.RawData, origin: object) -> Dataset:
-    """Check what a reader has returned, and number its labels. `origin` names the data in an error."""
-    first_shape = raw.splits[0].samples.shape[1:]
-    labels_by_split = []
-    for samples, labels in raw.splits:
-        if labels.ndim == 2 and labels.shape[1] == 1:
-            labels = labels[:, 0]
-        if not len(samples) or labels.shape != (len(samples),):
-            raise InputError(
-                f"{origin} needs one label for each of its {len(samples)} samples, but has shape {labels.shape}."
-            )
-        if samples.shape[1:] != first_shape:
-            raise InputError(f"{origin} has training samples {first_shape} but test samples {samples.shape[1:]}.")
-        labels_by_split.append(labels)
+def assemble(raw: readers.RawData, origin: str | Path, grouping: Grouping | None) -> Dataset:
+    """Check what a reader has returned, number its labels, and find its groups. `origin` is where it was read."""
+    n_leading_axes = 2 if raw.has_steps else 1
+    shapes = [split.samples.shape[n_leading_axes:] for split in raw.splits]
+    if shapes[0] != shapes[-1]:
+        raise InputError(f"{origin} has training samples {shapes[0]} but test samples {shapes[-1]}.")
+    if any(split.lengths is not None for split in raw.splits):
+        raw = raw._replace(splits=[s._replace(lengths=readers.checked_lengths(s, origin)) for s in raw.splits])
+    labels, classes = read_labels(raw, origin)
 
-    numbers, classes = _number_labels(np.concatenate(labels_by_split), raw.classes, origin)
-    n_train = len(labels_by_split[0])
-    train = Split(as_finite(raw.splits[0].samples, f"The data in {origin}"), numbers[:n_train])
-    if len(raw.splits) == 1:
-        return Dataset(train, train, classes, raw.mirrors, has_test_split=False)
-    test = Split(as_finite(raw.splits[1].samples, f"The data in {origin}"), numbers[n_train:])
-    return Dataset(train, test, classes, raw.mirrors)
+    splits = []
+    for split, y in zip(raw.splits, labels, strict=True):
+        if not isinstance(split.samples, Clips):  # those were checked file by file
+            as_finite(split.samples, f"The data in {origin}")
+        splits.append(Split(split.samples, y, split.lengths, _groups_of(split, grouping, origin)))
+    data = Dataset(splits[0], splits[-1], classes, raw.mirrors, len(splits) > 1, raw.has_steps, raw.encoder)
+    return _with_groups_apart(data, grouping) if grouping else data
 
 
-def _number_labels(labels: Array, classes: Sequence[str] | None, origin: object) -> tuple[Array, Sequence[str]]:
-    """Return each sample's class number, and each class's name. Labels that are text name their own classes."""
-    if labels.dtype.kind in "US":
-        names, labels = np.unique(labels.astype(str), return_inverse=True)
-        classes = names.tolist()
-    as_finite(labels, f"The labels of {origin}")
-    n_allowed = len(classes) if classes else _MOST_CLASSES
-    if not is_whole(labels) or labels.min() < 0 or labels.max() >= n_allowed:
-        raise InputError(f"The labels of {origin} must be whole numbers from 0 to {n_allowed - 1}.")
-    return labels.astype(np.int64), classes or _numerals(int(labels.max()) + 1)
+def _groups_of(split: readers.RawSplit, grouping: Grouping | None, origin: str | Path) -> Array | None:
+    if grouping is None:
+        return None
+    if split.paths:
+        return grouping.of_files(split.paths, Path(origin))
+    return grouping.of_arrays(split.arrays, len(split.samples), origin)
+
+
+def _with_groups_apart(data: Dataset, grouping: Grouping) -> Dataset:
+    """Divide the data anew if the user names the test groups, or if its own splits share a group."""
+    shared = np.intersect1d(np.asarray(data.train.groups), np.asarray(data.test.groups))
+    if not grouping.test and not (data.has_test_split and len(shared)):
+        return data
+    whole = data.train.joined(data.test) if data.has_test_split else data.train
+    names = np.asarray(whole.groups)
+    if grouping.test:
+        kept, held_out = groups.pick_groups(names, grouping.test)
+    else:
+        kept, held_out = groups.divide_groups(whole, _TEST_SHARE, seed=0)
+        notify(
+            f"The data's own training and test splits share groups ({groups.listed(shared)}), so they were pooled "
+            f"and divided anew. The test split is now {groups.listed(names[held_out])}. --test-group chooses another."
+        )
+    return replace(data, train=whole.take(kept), test=whole.take(held_out), has_test_split=True)

@@ -1,4 +1,4 @@
-"""Read the files in a folder of class folders.
+"""Read files for a network that takes pictures.
 
 A file is an image of any size and mode, or an `.npz` of frames, as SpikingJelly saves them from an event camera.
 """
@@ -13,16 +13,14 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from spikerig.host.data import folders
+from spikerig.models.encoders import Resize
 from spikerig.support import progress
 from spikerig.support.arrays import Array, Shape
 from spikerig.support.errors import InputError
 from spikerig.support.files import allocate_large
 from spikerig.support.numpy_files import read_npz
 
-PILLOW_MODES = {1: "L", 3: "RGB"}  # by the number of channels
-
-_IMAGE_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-_FRAMES_SUFFIX = ".npz"
 _LONGEST_SIDE = 64  # pixels; by default larger images shrink to this, as a model's first layer does not downsample
 _LAST_UPRIGHT_ORIENTATION = 4  # EXIF orientations 5 to 8 swap a photograph's width and height
 
@@ -35,39 +33,13 @@ class _Header(NamedTuple):
     has_colour: bool
 
 
-def list_classes(folder: Path) -> dict[str, list[Path]]:
-    """Return the samples' files in each class folder of `folder`, by the class's name.
-
-    Hidden files are left out. So are `.npz` files if there are any images, and classes that have no samples.
-    """
-    visible_files = {}
-    for class_folder in sorted(folder.iterdir()):
-        if class_folder.is_dir():
-            paths = sorted(class_folder.rglob("*"))
-            visible_files[class_folder.name] = [path for path in paths if not _is_hidden(path.relative_to(folder))]
-    return _with_suffixes(visible_files, _IMAGE_SUFFIXES) or _with_suffixes(visible_files, {_FRAMES_SUFFIX})
-
-
-def _is_hidden(path: Path) -> bool:
-    """Tell whether a path is hidden, as `.ipynb_checkpoints/x.png` and `__MACOSX/x.png` are."""
-    return any(part.startswith((".", "__")) for part in path.parts)
-
-
-def _with_suffixes(files_by_class: dict[str, list[Path]], suffixes: set[str]) -> dict[str, list[Path]]:
-    classes = {}
-    for name, paths in files_by_class.items():
-        if matching := [path for path in paths if path.suffix.lower() in suffixes]:
-            classes[name] = matching
-    return classes
-
-
 def usual_shape(paths: Sequence[Path], size: int | None) -> Shape | None:
     """Return the (C, H, W) to read the images in `paths` at, or None if they are files of frames.
 
     The shape has the proportions of the commonest image size, and 3 channels if any image is in colour. Its longer side
     is `size` pixels, or by default the images' longer side up to `_LONGEST_SIDE`.
     """
-    if paths[0].suffix.lower() == _FRAMES_SUFFIX:
+    if folders.kind_of(paths[0]) == folders.ARRAYS:
         return None
     headers = [_read_header(path) for path in paths]
     n_channels = 3 if any(header.has_colour for header in headers) else 1
@@ -90,7 +62,8 @@ def read_samples(paths: Sequence[Path], shape: Shape | None) -> Array:
     """
     samples = np.empty(0)
     for index, path in enumerate(progress.track(paths, "Reading the data")):
-        sample = _read_frames(path) if path.suffix.lower() == _FRAMES_SUFFIX or not shape else _read_image(path, shape)
+        is_picture = folders.kind_of(path) == folders.PICTURES
+        sample = read_image(path, Resize.to(shape)) if is_picture and shape else _read_frames(path)
         if index == 0:
             samples = allocate_large((len(paths), *sample.shape), sample.dtype)
         elif sample.shape != samples.shape[1:]:
@@ -115,10 +88,8 @@ def _read_header(path: Path) -> _Header:
         raise _unreadable(path, error) from None
 
 
-def _read_image(path: Path, shape: Shape) -> Array:
-    if len(shape) != 3 or shape[0] not in PILLOW_MODES:
-        raise InputError(f"Images have 1 or 3 channels, but the network takes shape {shape}.")
-    n_channels, height, width = shape
+def read_image(path: Path, encoder: Resize) -> Array:
+    """Read a picture, turn it upright, and return the network's input for it."""
     try:
         with Image.open(path) as file:
             image = ImageOps.exif_transpose(file)
@@ -131,19 +102,16 @@ def _read_image(path: Path, shape: Shape) -> Array:
         raise InputError(
             f"{path} has float, signed or 32-bit pixels, whose black and white are unknown: save it with 8 or 16 bits."
         )
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey, not scale it
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        background = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(background, image.convert("RGBA"))
-    image = image.convert(PILLOW_MODES[n_channels]).resize((width, height))
-    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+    return encoder.encode(image)
 
 
 def _read_frames(path: Path) -> Array:
     frames = read_npz(path).get("frames")
     if frames is None or frames.ndim != 4:
-        raise InputError(f"{path} has no 'frames' of shape (steps, C, H, W): integrate the events into frames first.")
+        raise InputError(
+            f"{path} has no 'frames' of shape (steps, C, H, W): integrate the events into frames first, "
+            "or train with --model rsnn, which takes events."
+        )
     fits_in_bytes = np.array_equal(frames, frames.clip(0, 255).round())
     return frames.astype(np.uint8) if fits_in_bytes else frames
 

@@ -12,14 +12,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spikerig.support.arrays import Array, Shape
+from spikerig.host.data import folders
+from spikerig.host.data.events import HDF5_SUFFIXES
+from spikerig.host.data.groups import as_text
+from spikerig.host.data.splits import SampleArray
+from spikerig.models.encoders import Encoder, Resize
+from spikerig.support.arrays import Array, Shape, is_whole
 from spikerig.support.errors import InputError
 from spikerig.support.numpy_files import read_npz
 
 TORCHVISION_SETS = {"cifar10": "CIFAR10", "cifar100": "CIFAR100", "fashion-mnist": "FashionMNIST"}
 
 _MOST_CHANNELS = 4  # an axis longer than this is taken to be the image's height or width, not its channels
-_TEST_FOLDERS = ("test", "val", "valid", "validation")  # in order of preference
 
 # An IDX file starts with three bytes for its type, one for its number of axes, and four for the length of each axis.
 _IDX_OF_BYTES = b"\0\0\x08"
@@ -27,10 +31,21 @@ _IDX_SHAPE_START = 4
 
 
 class RawSplit(NamedTuple):
-    """Samples with their channels first, and their labels as the source gives them: numbers or names."""
+    """A split as it was read.
 
-    samples: Array
+    Attributes:
+        samples: Pictures with their channels first, or sequences.
+        labels: The labels as the source gives them: numbers or names.
+        lengths: The number of steps of each sequence, if they differ.
+        paths: The file of each sample, if each has one.
+        arrays: The source's other arrays by name, one of which may hold the samples' groups.
+    """
+
+    samples: SampleArray
     labels: Array
+    lengths: Array | None = None
+    paths: Sequence[Path] = ()
+    arrays: Mapping[str, Array] = {}
 
 
 class RawData(NamedTuple):
@@ -40,11 +55,17 @@ class RawData(NamedTuple):
         splits: The training split and the test split, or all the data as one.
         classes: The classes' names, if the source gives them.
         mirrors: Whether a mirrored image is known to keep its class.
+        has_steps: Whether the samples were read as sequences.
+        has_targets: Whether the source says that its labels are real targets, and not classes.
+        encoder: What made the samples from their files.
     """
 
     splits: Sequence[RawSplit]
     classes: Sequence[str] | None = None
     mirrors: bool = False
+    has_steps: bool = False
+    has_targets: bool = False
+    encoder: Encoder | None = None
 
 
 def read_digits() -> RawData:
@@ -75,32 +96,75 @@ def read_torchvision(name: str) -> RawData:
     return RawData(splits, train.classes, mirrors=True)
 
 
-def read_npz_data(path: Path, shape: Shape | None) -> RawData:
-    """Read an `.npz` file that has `x_train`, `y_train`, `x_test` and `y_test`, or `x` and `y`.
+def read_npz_data(path: Path, may_only_test: bool) -> RawData:
+    """Read an `.npz` file that has `x_train`, `y_train`, `x_test` and `y_test`, or `x` and `y`, with the axes as saved.
 
-    `shape` is the input shape of the network that the data is for, or None if a new network is to be trained.
+    `targets` may take the place of `y`. With `may_only_test`, as for an existing network, a test split is enough.
     """
     arrays = {key.lower(): value for key, value in read_npz(path).items()}
+    has_targets = not {"y", "y_train", "y_test"} & arrays.keys()
+    label_name = "targets" if has_targets else "y"
 
     def has_split(suffix: str) -> bool:
-        return f"x{suffix}" in arrays and f"y{suffix}" in arrays
-
-    def split(suffix: str) -> RawSplit:
-        return RawSplit(_channels_first(arrays[f"x{suffix}"], shape, path), arrays[f"y{suffix}"])
+        return f"x{suffix}" in arrays and f"{label_name}{suffix}" in arrays
 
     if has_split("_train") and has_split("_test"):
-        splits = [split("_train"), split("_test")]
+        suffixes = ["_train", "_test"]
     elif has_split(""):
-        splits = [split("")]
-    elif has_split("_test") and shape is not None:
-        # The file only tests an existing network. It fills both splits, as a lone split would later be divided.
-        splits = [split("_test"), split("_test")]
+        suffixes = [""]
+    elif has_split("_test") and may_only_test:
+        suffixes = ["_test", "_test"]  # it fills both splits, as a lone split would later be divided
     else:
         raise InputError(f"{path} needs x_train, y_train, x_test and y_test, or x and y, but has: {', '.join(arrays)}.")
 
-    if "class_names" not in arrays:
-        return RawData(splits)
-    return RawData(splits, arrays["class_names"].astype(str).ravel().tolist())
+    splits = []
+    for suffix in suffixes:
+        own = {name.removesuffix(suffix): array for name, array in arrays.items() if name.endswith(suffix)}
+        samples = own.pop("x")
+        labels = own.pop(label_name)
+        splits.append(RawSplit(samples, labels, own.pop("lengths", None), arrays=own))
+    classes = as_text(arrays["class_names"]).ravel().tolist() if "class_names" in arrays else None
+    return RawData(splits, classes, has_targets=has_targets)
+
+
+def checked_lengths(split: RawSplit, origin: object) -> Array:
+    """Return the number of steps of each sequence of `split`."""
+    n_samples, n_steps = split.samples.shape[:2]
+    lengths = split.lengths
+    if lengths is None:
+        return np.full(n_samples, n_steps)
+    are_counts = lengths.shape == (n_samples,) and lengths.dtype.kind in "iuf" and is_whole(lengths)
+    if not are_counts or (lengths < 1).any() or (lengths > n_steps).any():
+        raise InputError(f"The lengths in {origin} must be {n_samples:,} whole numbers from 1 to {n_steps:,}.")
+    return lengths.astype(np.int64)
+
+
+def as_pictures(raw: RawData, shape: Shape | None, origin: object) -> RawData:
+    """Lay the arrays of `raw` out as pictures or frames. `shape` is the network's input, if there is a network yet."""
+    if raw.has_targets:
+        raise InputError(f"{origin} has real targets, which need --model rsnn. Name class labels 'y'.")
+    splits = [RawSplit(_channels_first(s.samples, shape, origin), s.labels, arrays=s.arrays) for s in raw.splits]
+    return raw._replace(splits=splits)
+
+
+def hdf5_files(path: Path) -> list[Path]:
+    """Return `path` if it is an HDF5 file, or a folder's two that have "train" and "test" in their names, or none."""
+    if not path.is_dir():
+        return [path] if path.is_file() and path.suffix.lower() in HDF5_SUFFIXES else []
+    files = [file for file in sorted(path.glob("[!.]*")) if file.suffix.lower() in HDF5_SUFFIXES]
+    train = [file for file in files if "train" in file.name.lower()]
+    test = [file for file in files if "test" in file.name.lower()]
+    if (train or test) and not len(train) == len(test) == 1:
+        raise InputError(
+            f"{path} needs one HDF5 file with 'train' in its name and one with 'test', "
+            f"but has: {', '.join(file.name for file in files)}. Or name one file itself."
+        )
+    return train + test
+
+
+def is_idx_folder(path: Path) -> bool:
+    """Tell whether `path` is a folder that `read_idx_folder` is for."""
+    return path.is_dir() and any(path.glob("*idx3*"))
 
 
 def read_idx_folder(folder: Path) -> RawData:
@@ -150,42 +214,22 @@ def read_class_folders(root: Path, shape: Shape | None, size: int | None) -> Raw
     """
     from spikerig.host.data import images
 
-    listings = _list_splits(root)
-    if not all(listings):
-        raise InputError(
-            f"{root} holds no IDX files, and no class folders of images or frames (alone or under train/ and test/)."
-        )
-    classes = sorted(set().union(*listings), key=_class_order)
-    splits = []
-    for listing in listings:
-        paths: list[Path] = []
-        labels = []
-        for name, class_paths in listing.items():
-            paths += class_paths
-            labels += [classes.index(name)] * len(class_paths)
-        shape = shape or images.usual_shape(paths, size)  # the first split decides for both
-        splits.append(RawSplit(images.read_samples(paths, shape), np.array(labels)))
-    return RawData(splits, classes)
+    found = folders.list_class_folders(root, (folders.PICTURES, folders.ARRAYS))
+    if found.kind not in (folders.PICTURES, folders.ARRAYS):
+        raise not_pictures(root, found.kind, shape)
+    shape = shape or images.usual_shape(found.splits[0].paths, size)  # the first split decides for both
+    splits = [RawSplit(images.read_samples(paths, shape), np.array(y), paths=paths) for paths, y in found.splits]
+    encoder = Resize.to(shape) if shape and found.kind == folders.PICTURES else None
+    return RawData(splits, found.classes, encoder=encoder)
 
 
-def _list_splits(root: Path) -> list[Mapping[str, Sequence[Path]]]:
-    """List each class's files: in the training and the test split or, if there are no splits, in `root` itself."""
-    from spikerig.host.data import images
-
-    folders = {path.name.lower(): path for path in root.iterdir() if path.is_dir()}
-    train = images.list_classes(folders["train"]) if "train" in folders else {}
-    if not train:  # a folder called 'train' may also be a class, as among vehicles
-        return [images.list_classes(root)]
-    for name in _TEST_FOLDERS:
-        if name in folders:
-            return [train, images.list_classes(folders[name])]
-    return [train]
-
-
-def _class_order(name: str) -> tuple[int, str]:
-    """Sort words alphabetically, and after them numbers by their length, so that 2 comes before 10."""
-    n_digits = len(name) if name.isdecimal() else 0
-    return n_digits, name
+def not_pictures(origin: object, kind: str, shape: Shape | None) -> InputError:
+    """Return the error for sounds or events that were given to a network without an encoder for them."""
+    if shape is None:
+        return InputError(f"{origin} holds {kind}, but this model takes pictures: use --model rsnn.")
+    return InputError(
+        f"{origin} holds {kind}, but the network has no encoder for them. It takes pictures or arrays of {shape}."
+    )
 
 
 def _channels_first(samples: Array, shape: Shape | None, origin: object) -> Array:

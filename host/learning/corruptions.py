@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from spikerig.host.data.datasets import Split
-from spikerig.host.data.images import PILLOW_MODES
+from spikerig.models.encoders.pictures import PILLOW_MODES
 from spikerig.models.neurons import Input
 from spikerig.support.arrays import Array
 from spikerig.support.errors import InputError, TargetError
