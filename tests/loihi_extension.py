@@ -5,6 +5,7 @@ Its chip computes with Lava's fixed-point Python models, and holds a program to 
 - The chip's models have no tag, so a run configuration with a tag passes them over (lava, `run_configs.py`).
 - Graded output arrives as 24 bits without a sign (lava, `networks/gradedvecnetwork.py`).
 - A reset interval is a power of two (lava-dl, `netx/mnist/run.ipynb`).
+- A process has one threshold and one of each decay (lava, `proc/lif/process.py`).
 - A delay is at most 62 (lava-dl, `netx/utils.py`).
 - The host reaches synapses only, through an adapter as wide as they are. An image's adapter feeds a Conv, and has
   16 bits (lava-dl, `netx/pilotnet_snn/utils.py`).
@@ -94,6 +95,8 @@ def check_process(process):
     """Refuse arguments that the simulator takes and the chip does not."""
     interval = process.proc_params.get("reset_interval", 1)
     assert int(interval).bit_count() == 1, f"a reset interval of {interval} is not a power of two"
+    for name in ("du", "dv", "vth", "delta_i", "delta_v"):
+        assert not hasattr(process, name) or np.size(getattr(process, name).init) == 1, f"{name} is an array"
     if hasattr(process, "delays"):
         longest_delay = process.a_buff.shape[1] - 1
         assert longest_delay <= 62, "a delay is longer than 62"

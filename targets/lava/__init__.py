@@ -23,9 +23,9 @@ from spikerig.sim.backend import Backend, Link, Trace, empty_trace, run_in_stage
 from spikerig.sim.signals import Signals, extent, signal_dtype
 from spikerig.support.arrays import Array
 from spikerig.support.errors import TargetError
-from spikerig.targets.lava import environment, plan
+from spikerig.targets.lava import environment, groups, plan, synapses
 from spikerig.targets.lava.feed import Feed
-from spikerig.targets.lava.kinds import KINDS, map_neurons
+from spikerig.targets.lava.kinds import KINDS, map_neurons, unmapped
 from spikerig.targets.lava.session import Session
 
 # The simulator runs each Lava process as an OS process, with about 10 file descriptors. The time for a step grows
@@ -34,6 +34,7 @@ from spikerig.targets.lava.session import Session
 _STAGE_PROJECTIONS = 12
 _STAGE_SYNAPSES = 60_000_000
 _MAX_PROCESSES = 400  # the most Lava processes that may run at once
+_MAX_GROUPED_PROCESSES = 60  # beyond this, populations are simulated whole, and not in the chip's groups
 _PROCESSES_PER_BIAS = 2  # a constant, and the synapses that deliver it
 
 
@@ -50,6 +51,7 @@ class Lava(Backend):
 
     name = "lava"
     kinds = KINDS
+    later_fields = frozenset({"reset_delay", "start_voltage"})
     on_chip = False
 
     def __init__(self, python: str | os.PathLike[str] | None = None) -> None:
@@ -79,7 +81,8 @@ class Lava(Backend):
         return None
 
     def obstacles(self, net: Network) -> list[str]:
-        reasons = []
+        if reasons := list(unmapped(net).values()) or plan.neuron_obstacles(net):
+            return reasons
         for stage in _stages(net):
             reasons += _obstacles_in_one_piece(stage)
         return reasons
@@ -88,44 +91,66 @@ class Lava(Backend):
         """Warn if the simulator runs `net` but the chip cannot, since conforming here then says nothing of the chip."""
         if reasons := plan.obstacles(net, on_chip=True):
             return [f"Only the simulator runs this network, and export and loihi refuse it: {reasons[0]}."]
+        if not self._runs_grouped(net, _stages(net)):
+            return [
+                "Export and loihi split neurons that differ in threshold or decay into more processes than the "
+                "simulator can run. Here each population was one process, with a value for each neuron."
+            ]
         return []
 
     def run(self, net: Network, signals: Signals, record: Sequence[str], voltages: bool) -> Trace:
         whole = None if plan.obstacles(net) else net
-        return run_in_stages(self, _stages(net), partial(self._run_stage, whole), signals, record, voltages)
+        parts = _stages(net)
+        run_stage = partial(self._run_stage, whole, self._runs_grouped(net, parts))
+        return run_in_stages(self, parts, run_stage, signals, record, voltages)
 
     def connect(self, net: Network) -> Link:
         self.refuse(_obstacles_in_one_piece(net))  # a closed loop cannot run in stages
         return self._open_link(net)
 
     def _open_link(self, net: Network) -> Link:
-        lowered = plan.lower(net, [net.output], steps=None)
+        lowered = plan.lower(net, [net.output], steps=None, grouped=self._runs_grouped(net, [net]))
         return LavaLink(net, Session(self.python(), lowered, self.on_chip))
 
+    def _runs_grouped(self, net: Network, parts: Sequence[Network]) -> bool:
+        """Tell whether populations are split into groups as on the chip, when `net` runs in these `parts`."""
+        if self.on_chip or all(groups.count(net, name) == 1 for name in net.neurons):
+            return True
+        is_small = all(_n_processes(net, part, grouped=True) <= _MAX_GROUPED_PROCESSES for part in parts)
+        return is_small and not groups.obstacles(net)
+
     def _run_stage(
-        self, whole: Network | None, stage: Network, signals: Signals, record: Sequence[str], voltages: bool
+        self,
+        whole: Network | None,
+        grouped: bool,
+        stage: Network,
+        signals: Signals,
+        record: Sequence[str],
+        voltages: bool,
     ) -> Trace:
         """Run `stage`, a part of the network `whole`, in a new worker.
 
         The stage's Lava processes get the same timing as in the plan for `whole`. So a run in stages tests the same
         processes that an export of `whole` contains. `whole` is None if Lava cannot express the network in one piece.
-        The stage is then planned as a network in itself.
+        The stage is then planned as a network in itself. `grouped` is as for `plan.lower`.
         """
         net = whole or stage
         n_samples, n_steps = extent(signals)
         learning_targets = [projection.target for projection in stage.plastic.values()]
         record = list(dict.fromkeys([*record, *learning_targets]))
         if plan.can_stream(net):  # the neurons reset themselves between samples, so one run takes all the samples
-            lowered = plan.lower(net, record, n_steps, stage)
+            lowered = plan.lower(net, record, n_steps, stage, grouped)
             runs = [range(n_samples)]
         else:  # the host must bring the network to rest before each sample
-            lowered = plan.lower(net, record, None, stage)  # with no sample length, the plan has no periodic reset
+            lowered = plan.lower(net, record, None, stage, grouped)  # with no sample length, there is no periodic reset
             runs = [range(sample, sample + 1) for sample in range(n_samples)]
 
         trace = empty_trace(stage, n_samples, n_steps, record, voltages)
         with closing(Session(self.python(), lowered, self.on_chip)) as session:
             for samples in runs:
                 Feed(session, stage, signals, samples).run_into(trace)
+        for name, recorded in trace.voltages.items():
+            recorded += map_neurons(net, name).pending_reset * trace.activity[name]
         return trace
 
 
@@ -160,8 +185,18 @@ def _stages(net: Network) -> list[Network]:
 def _obstacles_in_one_piece(net: Network) -> list[str]:
     """List why the simulator cannot run all of `net` at once."""
     reasons = plan.obstacles(net)
-    biased = [name for name in net.neurons if map_neurons(net, name).synaptic_bias.any()]
-    n_processes = len(net.populations) + len(net.projections) + _PROCESSES_PER_BIAS * len(biased)
+    n_processes = _n_processes(net, net, grouped=False)
     if n_processes > _MAX_PROCESSES:
         reasons.append(f"{n_processes} Lava processes would have to run together, and the limit is {_MAX_PROCESSES}")
     return reasons
+
+
+def _n_processes(net: Network, stage: Network, grouped: bool) -> int:
+    """Count the Lava processes of `stage`, a part of `net`. Pairs of groups that no synapse joins are counted too."""
+    n_groups = {name: groups.count(net, name) if grouped else 1 for name in stage.populations}
+    n_processes = sum(n_groups.values())
+    for name in stage.neurons:
+        n_processes += n_groups[name] * sum(n_groups[each.source] for each in synapses.incoming(net, name))
+        if map_neurons(net, name).synaptic_bias.any():
+            n_processes += n_groups[name] * _PROCESSES_PER_BIAS
+    return n_processes

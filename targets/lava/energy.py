@@ -33,7 +33,7 @@ class Work:
     Attributes:
         population: Its name.
         spikes: The spikes that it sends, if it is a spiking population.
-        graded_values: The values other than zero that it sends, if it is not.
+        graded_values: The values other than zero that it sends, if it is not. A readout's voltage is not sent.
         synaptic_operations: The operations of the synapses that end at it.
         peak_sum: The greatest magnitude in any of its accumulators, in any sample. A float network has none.
     """
@@ -113,10 +113,12 @@ class _Tally:
     def work(self) -> Work:
         """Return what has been counted."""
         emits_spikes = self._net[self._name].emits_spikes
+        has_targets = any(projection.source == self._name for projection in self._net.projections)
+        is_only_read = map_neurons(self._net, self._name).emits_voltage and not has_targets
         return Work(
             population=self._name,
             spikes=self._messages if emits_spikes else 0.0,
-            graded_values=0.0 if emits_spikes else self._messages,
+            graded_values=0.0 if emits_spikes or is_only_read else self._messages,
             synaptic_operations=self._operations,
             peak_sum=self._peak_sum if self._accumulator else None,
         )
@@ -133,7 +135,7 @@ class _Probe:
     """
 
     def __init__(self, net: Network, name: str, counts_terms: bool) -> None:
-        part, self._source_of_port = isolate(net, name)
+        part, self._source_of_port = isolate(_with_own_synapses(net, name), name)
         self._counts_terms = counts_terms
         projections = []
         for projection in part.projections:
@@ -152,6 +154,14 @@ class _Probe:
             signals = {port: values != 0 for port, values in signals.items()}
         output = self._net.output
         return Engine().run(self._net, signals, [output], voltages=False).activity[output]
+
+
+def _with_own_synapses(net: Network, name: str) -> Network:
+    """Add the synapses that carry out the reset of the population `name` on Lava. The result is not to be run."""
+    own_synapses = map_neurons(net, name).own_synapses
+    if not own_synapses:
+        return net
+    return replace(net, projections=[*net.projections, *own_synapses], integer=False)
 
 
 def _total(populations: Sequence[Work], n_updates: int) -> Cost:

@@ -29,20 +29,14 @@ from {package}.network import SpikingNetwork  # before anything else from Lava
 
 import numpy as np
 from lava.magma.core.run_conditions import RunSteps
-from lava.proc.io import sink, source
+from lava.proc.io import {io_modules}
 
 x = np.load("x.npy")
 net = SpikingNetwork()
 data = net.encode_samples(x)
 n_steps = data.shape[-1] + net.latency
 feed = source.RingBuffer(data=data)
-tap = sink.RingBuffer(shape=net.s_out.shape, buffer=n_steps)
-feed.s_out.connect(net.s_in)
-net.s_out.connect(tap.a_in)
-net.start()
-for span in net.spans(n_steps):
-    net.run(RunSteps(span))
-output = net.decode_samples(tap.data.get(), len(x))
+{run}
 net.stop()
 np.save("output.npy", output)
 ```
@@ -52,6 +46,23 @@ np.save("output.npy", output)
 For a Loihi 2, write `SpikingNetwork(on_chip=True)`. That needs an integer network and Intel's extension to Lava,
 and it has never been tried on a chip.
 """
+_RUN_WITH_A_PORT = """\
+tap = sink.RingBuffer(shape=net.s_out.shape, buffer=n_steps)
+feed.s_out.connect(net.s_in)
+net.s_out.connect(tap.a_in)
+net.start()
+for span in net.spans(n_steps):
+    net.run(RunSteps(span))
+output = net.decode_samples(tap.data.get(), len(x))"""
+_RUN_WITH_VOLTAGES = """\
+feed.s_out.connect(net.s_in)
+net.start()
+voltages = []  # the output is a voltage, which Lava gives only between two runs
+for _ in range(n_steps):
+    for span in net.spans(1):
+        net.run(RunSteps(span))
+    voltages.append(net.voltage())
+output = net.decode_samples(np.stack(voltages, axis=-1), len(x))"""
 _IF_STREAMING = "Samples of {steps} steps can follow each other in `x`. The neurons reset every {period} steps."
 _IF_NOT_STREAMING = "The network runs on for as long as you like. Call `net.rest()` between two samples."
 _BUILDER = WORKER.parent / "circuit" / "network.py"
@@ -78,7 +89,10 @@ def _readme(net: Network, lowered: plan.Plan, folder_name: str) -> str:
         about_samples = _IF_STREAMING.format(steps=lowered.steps, period=lowered.period)
     else:
         about_samples = _IF_NOT_STREAMING
+    emits_voltage = lowered.outputs[0]["emits_voltage"]
     return _README.format(
+        io_modules="source" if emits_voltage else "sink, source",
+        run=_RUN_WITH_VOLTAGES if emits_voltage else _RUN_WITH_A_PORT,
         requirements=" ".join(environment.REQUIREMENTS),
         shape=", ".join(map(str, first_port.shape)),
         package=folder_name if folder_name.isidentifier() else "this_folder_renamed_to_a_python_name",

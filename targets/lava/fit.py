@@ -11,7 +11,7 @@ from spikerig.models.ir.network import Network
 from spikerig.models.quantization import check_chip, quantize
 from spikerig.support.errors import InputError
 from spikerig.targets.lava import plan
-from spikerig.targets.lava.kinds import unmapped
+from spikerig.targets.lava.kinds import map_neurons, unmapped
 from spikerig.targets.lava.placement import Placement, place
 
 
@@ -59,6 +59,9 @@ def fit(net: Network, chip: Chip) -> Fit:
         if not net.integer:
             net = quantize(net, chip.name)
         obstacles = plan.obstacles(net, on_chip=True)
+        if not chip.graded_spikes:  # they came with the programmable neurons of Loihi 2
+            features = {name: map_neurons(net, name).loihi2_feature for name in net.neurons}
+            obstacles += [f"'{name}' {feature}" for name, feature in features.items() if feature]
     except InputError as error:  # it has no integer form on this chip, but its cores are still worth an estimate
         obstacles = [str(error).rstrip(".")]
 

@@ -18,7 +18,7 @@ from spikerig.models.ir.network import Network
 from spikerig.models.ir.ranges import drive_bounds
 from spikerig.sim.backend import Link, Trace
 from spikerig.sim.signals import Signals
-from spikerig.targets.lava import Lava, energy
+from spikerig.targets.lava import Lava, energy, synapses
 from spikerig.targets.lava.fit import fit
 from spikerig.targets.lava.kinds import map_neurons
 
@@ -57,7 +57,7 @@ class Loihi(Lava):
     def run(self, net: Network, signals: Signals, record: Sequence[str], voltages: bool) -> Trace:
         overflowing = energy.count(net, signals).accumulator_overflows
         self.refuse([_describe_overflow(name, "on this input") for name in overflowing])
-        return self._run_stage(whole=net, stage=net, signals=signals, record=record, voltages=voltages)
+        return self._run_stage(whole=net, grouped=True, stage=net, signals=signals, record=record, voltages=voltages)
 
     def connect(self, net: Network) -> Link:
         # A closed loop's input is not known beforehand, so the network must be safe in the worst case.
@@ -79,7 +79,7 @@ def _describe_overflow(name: str, when: str) -> str:
 def _can_overflow(net: Network, name: str) -> bool:
     """Tell whether any input in the declared range overflows the sum that the population `name` receives."""
     mapping = map_neurons(net, name)
-    drive = drive_bounds(net[name].shape, net.incoming[name], net.ranges)
+    drive = drive_bounds(net[name].shape, synapses.incoming(net, name), net.ranges)
     lowest = drive.low + mapping.synaptic_bias
     highest = drive.high + mapping.synaptic_bias
     peak = max(np.abs(lowest).max(), np.abs(highest).max())

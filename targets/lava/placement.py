@@ -3,6 +3,7 @@
 A population is seen as a grid of (channels, height, width), and is cut into equal *tiles*, one for each core.
 A tile must stay within a core's limits on neurons, on memory and, for Loihi 1, on *axons*: a core needs an input axon
 for each neuron that it listens to, and an output axon for each core that one of its neurons talks to.
+Neurons that differ in threshold or decay are in different *groups*, which never share a core.
 
 The *plan* is the list of Lava processes that the network is lowered to. It decides how each projection is stored.
 """
@@ -18,17 +19,19 @@ from typing import NamedTuple
 import numpy as np
 
 from spikerig.models.chips import Chip
+from spikerig.models.ir.delays import Delayed
 from spikerig.models.ir.network import Network
 from spikerig.models.ir.plasticity import STDP
 from spikerig.models.ir.projections import Conv, Projection, Sparse
 from spikerig.models.passes import retime
 from spikerig.support.arrays import Shape
 from spikerig.support.errors import UnsupportedError
-from spikerig.targets.lava import plan, synapses
+from spikerig.targets.lava import groups, plan, synapses
 from spikerig.targets.lava.kinds import map_neurons
 
 _DENSE_SYNAPSE_BYTES = 1
 _SPARSE_SYNAPSE_BYTES = 3  # a weight and an index
+_DELAY_BYTES = 1  # for a synapse that has a delay of its own
 _MOST_SPLITS_TRIED = 64  # the most ways to divide one axis evenly that are tried
 
 
@@ -81,6 +84,7 @@ def place(net: Network, chip: Chip) -> list[Placement]:
     # A population's output axons depend on how its targets are split, so the last population is placed first.
     # In a cycle, some target is always placed after its source, so a second pass uses the splits of the first.
     has_cycle = any(net.is_recurrent(component) for component in net.components)
+    has_cycle |= any(map_neurons(net, name).own_synapses for name in net.neurons)
     for _ in range(2 if has_cycle else 1):
         for name in reversed(net.neurons):
             fan_out = sum(count for (source, _), count in axons.items() if source == name)
@@ -102,7 +106,11 @@ class _Tiler:
         self.chip = chip
         self.fan_out = fan_out
         shape = net[name].shape
-        self.grid = shape if len(shape) == 3 else (math.prod(shape), 1, 1)
+        image_sides = shape[1:] if groups.keeps_channels_whole(net, name) else (1, 1)
+        # The groups differ only in their number of channels. The grid is that of the largest one.
+        self.group_channels = groups.sizes(net, name) // math.prod(image_sides)
+        self.grid = (int(self.group_channels.max()), *image_sides)
+        self.is_image = self.grid[1:] == shape[1:]
         self.bias_synapses_per_neuron = 1 if map_neurons(net, name).synaptic_bias.any() else 0
         # If a single neuron exceeds a limit, no tile can meet it. Such a limit is reported, but the tile is chosen by
         # the remaining limits.
@@ -126,7 +134,7 @@ class _Tiler:
         counts: dict[str, int] = {}
         for projection, storage, fan_in in self.incoming:
             source = self.net[projection.source]
-            if isinstance(projection, Conv) and storage != "Dense":
+            if isinstance(projection, Conv) and storage != "Dense" and self.is_image:
                 count = _receptive_field(projection, source.shape, tile)
             else:
                 count = math.prod(tile) * fan_in
@@ -134,7 +142,9 @@ class _Tiler:
         return counts
 
     def _n_cores(self, tile: Shape) -> int:
-        return math.prod(math.ceil(length / size) for length, size in zip(self.grid, tile, strict=True))
+        along_channels = int(np.ceil(self.group_channels / tile[0]).sum())
+        along_sides = (math.ceil(length / size) for length, size in zip(self.grid[1:], tile[1:], strict=True))
+        return along_channels * math.prod(along_sides)
 
     def _fits(self, tile: Shape) -> bool:
         waived = {demand.resource for demand in self.impossible}
@@ -160,11 +170,11 @@ def _planned_synapses(net: Network) -> dict[str, list[_Synapses]]:
         timing = retime(net)
         delays = {projection: plan.synapse_delay(timing, projection) for projection in net.projections}
     except UnsupportedError:  # this is among the obstacles, and the cores are still worth an estimate
-        delays = dict.fromkeys(net.projections, 0)
+        delays = {}
     incoming: dict[str, list[_Synapses]] = {name: [] for name in net.neurons}
-    for projection in net.projections:
+    for projection in itertools.chain.from_iterable(synapses.incoming(net, name) for name in net.neurons):
         if projection.weight.any() or isinstance(projection, STDP):
-            storage = synapses.storage(net, projection, delays[projection])
+            storage = synapses.storage(net, projection, delays.get(projection, 0))
             fan_in = net[projection.source].size if storage == "Dense" else _fan_in(projection)
             incoming[projection.target].append(_Synapses(projection, storage, fan_in))
     return incoming
@@ -195,6 +205,8 @@ def _weight_bytes(planned: _Synapses, tile: Shape) -> int:
         n_channels = tile[0]
         return n_channels * planned.fan_in  # a core's pixels share the kernel
     synapse_bytes = _SPARSE_SYNAPSE_BYTES if planned.storage == "Sparse" else _DENSE_SYNAPSE_BYTES
+    if isinstance(planned.projection, Delayed):
+        synapse_bytes += _DELAY_BYTES
     return math.prod(tile) * planned.fan_in * synapse_bytes
 
 

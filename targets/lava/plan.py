@@ -7,12 +7,15 @@ Every connection in Lava takes one step, so the network runs as a pipeline. `ret
 
 Samples *stream* if they follow each other in one run, while the neurons reset themselves at a fixed *period*.
 Otherwise the *host*, the computer that drives Lava, brings the network to rest before each sample.
+
+A population is one process, or one for each *group* of its neurons that share a threshold and decays.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,11 +31,12 @@ from spikerig.models.ir.projections import Projection
 from spikerig.models.passes import Timing, retime
 from spikerig.support.arrays import Array
 from spikerig.support.errors import UnsupportedError
-from spikerig.targets.lava import plasticity, synapses
+from spikerig.targets.lava import groups, plasticity, synapses
+from spikerig.targets.lava.groups import Group
 from spikerig.targets.lava.kinds import map_neurons, unmapped
 from spikerig.targets.lava.layout import for_each_neuron, lava_dtype, lava_shape
 
-VERSION = 2
+VERSION = 3
 
 
 @dataclass
@@ -44,9 +48,11 @@ class Plan:
         steps: The length of a sample, if samples stream. Otherwise None.
         period: The number of steps from one sample's start to the next, if samples stream. Otherwise None.
         inputs: Each input port's "name", "shape" and "start", and the "offset" and "scale" of its encoding.
-        outputs: Each recorded population's "name", "shape" and "start", and whether it "has_voltage".
+        outputs: Each recorded population's "name", "shape" and "start", whether it "has_voltage" to record, and
+            whether it "emits_voltage", which is then read in place of a port. Its "groups" list the "name" of each
+            of its processes, with the flat indices of the "neurons" in it.
         processes: Each process's "name", the "kind" of stock process, and its "args". An entry may also have "late",
-            a variable that stays zero until a given step; "preload", the input that waits in its buffer before the
+            the "vars" that stay zero until a given "step"; "preload", the input that waits in its buffer before the
             first step; and "rule", its learning rule.
         wires: The names at the two ends of each connection, the sender first.
         learners: For each process that learns, its "name", its "projection", and the "target" whose spikes it sees.
@@ -91,14 +97,19 @@ def can_stream(net: Network) -> bool:
 
     A reset clears only the neurons. Spikes that wait in a delayed synapse would reach the next sample.
     """
-    has_delays = any(projection.delay for projection in net.projections)
+    has_delays = any(projection.longest_delay for projection in net.projections)
     can_reset = all(map_neurons(net, name).can_reset_periodically for name in net.neurons)
     return net.steps is not None and can_reset and not has_delays
 
 
 def synapse_delay(timing: Timing, projection: Projection) -> int:
-    """Return the steps that the synapses of `projection` wait in Lava, beyond the one that every connection takes."""
+    """Return the steps that the quickest synapses of `projection` wait, beyond the one that every connection takes."""
     return timing.latency(projection) - 1
+
+
+def neuron_obstacles(net: Network, on_chip: bool = False) -> list[str]:
+    """List the features of the neurons that stock Lava lacks. `on_chip` adds those that only the simulator has."""
+    return [f"'{name}' {reason}" for name in net.neurons for reason in map_neurons(net, name).obstacles(on_chip)]
 
 
 def obstacles(net: Network, on_chip: bool = False) -> list[str]:
@@ -106,9 +117,9 @@ def obstacles(net: Network, on_chip: bool = False) -> list[str]:
     if unknown_kinds := unmapped(net):
         return list(unknown_kinds.values())
 
-    reasons = []
-    for name in net.neurons:
-        reasons += [f"'{name}' {reason}" for reason in map_neurons(net, name).obstacles(on_chip)]
+    reasons = neuron_obstacles(net, on_chip)
+    if on_chip:
+        reasons += groups.obstacles(net)
     for projection in net.projections:
         if net.integer and not isinstance(projection, STDP) and synapses.find_grid(net, projection) is None:
             reasons.append(f"the weights of {projection} are not 8-bit mantissas in Lava's units: quantise the network")
@@ -120,13 +131,15 @@ def obstacles(net: Network, on_chip: bool = False) -> list[str]:
     for projection in net.plastic.values():
         reasons += [f"{projection} {reason}" for reason in plasticity.obstacles(net, projection, timing)]
     for projection in net.projections:
-        delay = synapse_delay(timing, projection)
+        delay = synapse_delay(timing, projection) + projection.longest_delay - projection.delay
         if delay > chips.SYNAPSE_DELAY_MAX:
             reasons.append(f"{projection} needs a delay of {delay}, and Loihi's longest is {chips.SYNAPSE_DELAY_MAX}")
     return reasons
 
 
-def lower(net: Network, record: Sequence[str], steps: int | None, stage: Network | None = None) -> Plan:
+def lower(
+    net: Network, record: Sequence[str], steps: int | None, stage: Network | None = None, grouped: bool = True
+) -> Plan:
     """Plan a network that has no obstacles.
 
     Args:
@@ -134,19 +147,25 @@ def lower(net: Network, record: Sequence[str], steps: int | None, stage: Network
         record: The populations that get an output port.
         steps: The length of a sample, if samples are to stream. With None, the host must reset the network.
         stage: A part that was cut out of `net`. Only its processes are planned, just as they are in the whole plan.
+        grouped: Whether to split populations into groups, as the chip needs. If not, a process has a threshold and
+            decays for each neuron, which only the simulator takes.
     """
     stage = stage or net
     timing = retime(net)
     period = None if steps is None else _next_power_of_two(steps)  # the chip resets at no other interval
     plan = Plan(net.integer, steps, period)
+    make_groups = groups.split if grouped else lambda net, name: [groups.whole(net, name)]
+    groups_of = {name: make_groups(net, name) for name in stage.populations}
 
     for name in stage.neurons:
-        _add_neurons(plan, net, name, timing.start[name])
-        _add_bias(plan, net, name, timing.start[name])
-        _add_synapses(plan, net, name, timing)
+        _add_neurons(plan, net, name, groups_of[name], timing.start[name])
+        _add_bias(plan, net, name, groups_of[name], timing.start[name])
+        _add_synapses(plan, net, name, groups_of, timing)
     for projection in stage.plastic.values():
         _add_learner(plan, net, projection, timing.start[projection.target])
-    _tie_parts_together(plan, stage)
+    for name in stage.inputs:
+        _split_input(plan, net, name, groups_of[name])
+    _tie_parts_together(plan, net, {name: groups_of[name] for name in stage.neurons})
 
     senders = {source for source, _ in plan.wires}
     for name, port in stage.inputs.items():
@@ -154,7 +173,11 @@ def lower(net: Network, record: Sequence[str], steps: int | None, stage: Network
             encoding = {"offset": port.offset.tolist(), "scale": port.scale.tolist()}
             plan.inputs.append(_port(net, name, timing) | encoding)
     for name in record:
-        plan.outputs.append(_port(net, name, timing) | {"has_voltage": name in net.with_voltage})
+        output = _port(net, name, timing)
+        output["has_voltage"] = name in net.with_voltage
+        output["emits_voltage"] = map_neurons(net, name).emits_voltage
+        output["groups"] = [{"name": group.name, "neurons": group.neurons} for group in groups_of[name]]
+        plan.outputs.append(output)
     return plan
 
 
@@ -166,49 +189,69 @@ def _port(net: Network, name: str, timing: Timing) -> dict[str, Any]:
     return {"name": name, "shape": lava_shape(net[name].shape), "start": timing.start[name]}
 
 
-def _add_neurons(plan: Plan, net: Network, name: str, start: int) -> None:
+def _add_neurons(plan: Plan, net: Network, name: str, its_groups: Sequence[Group], start: int) -> None:
     mapping = map_neurons(net, name)
-    process = {"name": name, **mapping.process(plan.period, start)}
-    if mapping.bias_variable:
-        _keep_off_until(plan, process, mapping.bias_variable, start)
-    plan.processes.append(process)
+    whole = mapping.process(plan.period, start)
+    for group in its_groups:
+        process = {"name": group.name, "kind": whole["kind"], "args": group.select_args(whole["args"])}
+        # At rest the voltage is zero, so a start voltage is set anew for each sample, even at step 0.
+        _keep_off_until(plan, process, mapping.late_variables, start, always="v" in mapping.late_variables)
+        plan.processes.append(process)
 
 
-def _add_bias(plan: Plan, net: Network, name: str, start: int) -> None:
+def _add_bias(plan: Plan, net: Network, name: str, its_groups: Sequence[Group], start: int) -> None:
     """Add the bias that a population's stock process lacks, as a constant that the host sends at every step.
 
     The host can reach a chip's neurons only through synapses, so the constant passes through an identity matrix.
     Those synapses need no delay however deep the population lies: the constant starts one step before `start`.
     """
     mapping = map_neurons(net, name)
-    bias = mapping.synaptic_bias / mapping.input_unit
-    if not bias.any():
+    if not mapping.synaptic_bias.any():
         return
-    values = for_each_neuron(bias, net[name].shape, net.integer).ravel()
-    source = f"bias of {name}"
-    constant = {"name": source, "kind": "RingBuffer", "args": {"data": values[:, None]}}
-    _keep_off_until(plan, constant, "data", max(start - 1, 0))
-    plan.processes.append(constant)
+    bias = for_each_neuron(mapping.synaptic_bias / mapping.input_unit, net[name].shape, net.integer)
+    for group in its_groups:
+        values = group.select(bias).ravel()
+        source = f"bias of {group.name}"
+        constant = {"name": source, "kind": "RingBuffer", "args": {"data": values[:, None]}}
+        _keep_off_until(plan, constant, ["data"], max(start - 1, 0))
+        plan.processes.append(constant)
 
-    identity = sparse.eye_array(net[name].size, dtype=values.dtype, format="csr")
-    args = {"weights": identity, "num_message_bits": synapses.GRADED_BITS}
-    process: dict[str, Any] = {"name": f"{source} -> {name}", "kind": "Sparse", "args": args}
-    if start == 0:  # there is no step before, so the first value waits in the synapses
-        process["preload"] = values
-    plan.add_between(source, process, name)
-
-
-def _keep_off_until(plan: Plan, process: dict[str, Any], variable: str, step: int) -> None:
-    """Hold a bias at zero until `step`, unless samples stream: then the reset undoes the early bias."""
-    if step > 0 and not plan.period:
-        process["late"] = {"var": variable, "step": step}
+        identity = sparse.eye_array(len(values), dtype=values.dtype, format="csr")
+        args = {"weights": identity, "num_message_bits": synapses.GRADED_BITS}
+        process: dict[str, Any] = {"name": f"{source} -> {group.name}", "kind": "Sparse", "args": args}
+        if start == 0:  # there is no step before, so the first value waits in the synapses
+            process["preload"] = values
+        plan.add_between(source, process, group.name)
 
 
-def _add_synapses(plan: Plan, net: Network, target: str, timing: Timing) -> None:
+def _keep_off_until(plan: Plan, process: dict[str, Any], variables: list[str], step: int, always: bool = False) -> None:
+    """Hold `variables` at zero until `step`, unless samples stream: then the reset undoes what they did too early.
+
+    With a `step` of 0 there is nothing to wait for, so they are listed only if `always` is set.
+    """
+    if variables and (step > 0 or always) and not plan.period:
+        process["late"] = {"vars": variables, "step": step}
+
+
+def _add_synapses(
+    plan: Plan, net: Network, target: str, groups_of: Mapping[str, Sequence[Group]], timing: Timing
+) -> None:
     for index, bundle in enumerate(synapses.bundles(net, target)):
         projection = bundle.projection
-        process = synapses.process(net, bundle, synapse_delay(timing, projection))
-        plan.add_between(projection.source, {"name": f"{projection} ({index})", **process}, target)
+        delay = synapse_delay(timing, projection)
+        for block in synapses.blocks(net, bundle, delay, groups_of[projection.source], groups_of[target]):
+            name = f"{block.source.name} -> {block.target.name} ({index})"
+            plan.add_between(block.source.name, {"name": name, **block.process}, block.target.name)
+
+
+def _split_input(plan: Plan, net: Network, name: str, its_groups: Sequence[Group]) -> None:
+    """Where the input of a stage stands for a population that has groups, let the host hand each group its share."""
+    senders = {source for source, _ in plan.wires}
+    for group in its_groups:
+        if group.neurons is not None and group.name in senders:
+            args = {"in_shape": lava_shape(net[name].shape), "out_shape": group.shape, "take": group.neurons}
+            plan.processes.append({"name": group.name, "kind": "Route", "args": args})
+            plan.wires.append((name, group.name))
 
 
 def _add_learner(plan: Plan, net: Network, projection: STDP, start: int) -> None:
@@ -218,17 +261,15 @@ def _add_learner(plan: Plan, net: Network, projection: STDP, start: int) -> None
     plan.learners.append({"name": name, "target": projection.target, "projection": projection.name})
 
 
-def _tie_parts_together(plan: Plan, net: Network) -> None:
-    """Join unconnected parts of `net` by empty synapses, since Lava's compiler would silently drop those parts."""
-    parts = DisjointSet(net.populations)
-    for projection in net.projections:
-        if projection.extreme_weights.any():
-            parts.merge(projection.source, projection.target)
-    first, *others = net.neurons
-    for name in others:
-        if parts.connected(first, name):
-            continue
-        parts.merge(first, name)
-        no_weights = sparse.csr_array((net[name].size, net[first].size), dtype=lava_dtype(net.integer))
-        args = {"weights": no_weights, "num_message_bits": synapses.message_bits(net, first, "Sparse")}
-        plan.add_between(first, {"name": f"tie to {name}", "kind": "Sparse", "args": args}, name)
+def _tie_parts_together(plan: Plan, net: Network, groups_of: Mapping[str, Sequence[Group]]) -> None:
+    """Join groups of neurons that no wires connect by empty synapses, since Lava's compiler would drop them."""
+    first, *others = [group for its_groups in groups_of.values() for group in its_groups]
+    parts = DisjointSet([group.name for group in (first, *others)] + [end for wire in plan.wires for end in wire])
+    for source, target in plan.wires:
+        parts.merge(source, target)
+    message_bits = synapses.message_bits(net, next(iter(groups_of)), "Sparse")
+    for group in others:
+        if parts.merge(first.name, group.name):
+            shape = (math.prod(group.shape), math.prod(first.shape))
+            args = {"weights": sparse.csr_array(shape, dtype=lava_dtype(net.integer)), "num_message_bits": message_bits}
+            plan.add_between(first.name, {"name": f"tie to {group.name}", "kind": "Sparse", "args": args}, group.name)

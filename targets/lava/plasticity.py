@@ -48,7 +48,7 @@ def process(net: Network, projection: STDP, start: int) -> dict[str, Any]:
     args = {"weights": weights, "tag_1": tags, "weight_exp": _weight_exp(projection), "excitatory": projection.sign > 0}
     # A "late" variable is set at the given step of each sample. Setting the weights also restarts the rule's random
     # numbers, so every sample learns from the same beginning.
-    late = {"var": "weights", "step": start}
+    late = {"vars": ["weights"], "step": start}
     return {"kind": "LearningDense", "args": args, "rule": _rule(projection), "late": late}
 
 

@@ -9,17 +9,19 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
+from spikerig.models.ir.delays import Delayed
 from spikerig.models.ir.network import Network
 from spikerig.models.ir.plasticity import STDP
 from spikerig.models.ir.projections import Conv, Dense, Projection, Sparse
 from spikerig.support.arrays import Array
+from spikerig.targets.lava.groups import Group, keeps_channels_whole
 from spikerig.targets.lava.kinds import map_neurons
 from spikerig.targets.lava.layout import lava_dtype, lava_order, lava_shape
 
@@ -57,16 +59,29 @@ class Grid(NamedTuple):
 
 
 class Bundle(NamedTuple):
-    """The synapses of one Lava process.
+    """The synapses of one Lava process, unless the populations at its ends are split into groups.
 
     Attributes:
         projection: The synapses and their weights.
-        extra_delays: Set only if several projections were merged. It has the same synapses as `projection`, but in
+        extra_delays: Set only if the synapses differ in delay. It has the same synapses as `projection`, but in
             place of each weight it holds the steps that the synapse takes beyond `projection.delay`.
     """
 
     projection: Projection
     extra_delays: Sparse | None = None
+
+
+class Block(NamedTuple):
+    """The synapses from one group of neurons to another, with the "kind" and the "args" of their `process`."""
+
+    source: Group
+    target: Group
+    process: dict[str, Any]
+
+
+def incoming(net: Network, target: str) -> list[Projection]:
+    """List the projections into the population `target`, and the synapses that carry out its reset."""
+    return [*net.incoming[target], *map_neurons(net, target).own_synapses]
 
 
 def bundles(net: Network, target: str) -> Iterator[Bundle]:
@@ -79,45 +94,57 @@ def bundles(net: Network, target: str) -> Iterator[Bundle]:
     def merge_key(projection: Projection) -> tuple[str, int, type]:
         return projection.source, projection.exponent, type(projection)
 
-    static = [projection for projection in net.incoming[target] if not isinstance(projection, STDP)]
+    static = [projection for projection in incoming(net, target) if not isinstance(projection, STDP)]
     nonzero = [projection for projection in static if projection.weight.any()]
     for _, group in itertools.groupby(nonzero, merge_key):
         parts = list(group)
-        if merged := _merge(net, [part for part in parts if isinstance(part, Sparse)]):
+        if merged := _merge(
+            net, [part for part in parts if isinstance(part, Sparse) and not isinstance(part, Delayed)]
+        ):
             yield merged
         else:
-            yield from map(Bundle, parts)
+            yield from map(_unmerged, parts)
 
 
-def storage(net: Network, projection: Projection, delay: int) -> Storage:
-    """Say how Lava stores `projection` if its synapses wait `delay` steps. Only a Conv shares weights."""
+def storage(net: Network, projection: Projection, delay: int, grouped: bool = True) -> Storage:
+    """Say how Lava stores `projection` if its synapses wait `delay` steps. Only a Conv shares weights.
+
+    `grouped` says whether the populations are split into the groups that the chip needs.
+    """
     if isinstance(projection, Conv) and not delay and _kernel(net, projection) is not None:
-        return "Conv"
-    is_small = net[projection.source].size * net[projection.target].size <= _SMALL_MATRIX
-    return "Dense" if is_small or isinstance(projection, Dense | STDP) else "Sparse"
+        ends = (projection.source, projection.target)
+        if not grouped or all(keeps_channels_whole(net, end) for end in ends):
+            return "Conv"
+    n_entries = net[projection.source].size * net[projection.target].size
+    is_mostly_full = isinstance(projection, Delayed) and 2 * len(projection.weight) > n_entries
+    is_dense = n_entries <= _SMALL_MATRIX or is_mostly_full or isinstance(projection, Dense | STDP)
+    return "Dense" if is_dense else "Sparse"
 
 
-def process(net: Network, bundle: Bundle, delay: int) -> dict[str, Any]:
-    """Return the "kind" and the "args" of the process for `bundle`, whose synapses wait `delay` steps."""
+def blocks(
+    net: Network, bundle: Bundle, delay: int, sources: Sequence[Group], targets: Sequence[Group]
+) -> Iterator[Block]:
+    """Yield a process for each pair of groups that `bundle` joins. Its synapses wait `delay` steps."""
     projection = bundle.projection
-    kind = storage(net, projection, delay)
-    args: dict[str, Any] = {"num_message_bits": message_bits(net, projection.source, kind)}
+    is_split = len(sources) * len(targets) > 1
+    kind = storage(net, projection, delay, is_split)
+    common: dict[str, Any] = {"num_message_bits": message_bits(net, projection.source, kind)}
     if kind == "Conv":
         assert isinstance(projection, Conv)
-        return {"kind": kind, "args": args | _conv_args(net, projection)}
+        yield from _conv_blocks(common | _conv_args(net, projection), sources, targets)
+        return
 
-    weights, weight_exp = _stored_weights(net, projection)
-    args["weights"] = weights.toarray() if kind == "Dense" else weights
-    args["weight_exp"] = weight_exp
-    if not delay and not bundle.extra_delays:
-        return {"kind": kind, "args": args}
-
-    # The delays are given as a matrix. DelaySparse would turn one number into a full matrix, which may be huge.
-    delays = (weights != 0).astype(np.int64) * delay
-    if bundle.extra_delays:
-        delays = delays + _matrix(net, bundle.extra_delays)
-    args["delays"] = delays.toarray() if kind == "Dense" else delays
-    return {"kind": _WITH_DELAYS[kind], "args": args}
+    weights, common["weight_exp"] = _stored_weights(net, projection)
+    if is_split and net.integer and weights.min() < 0 < weights.max():
+        common["sign_mode"] = "MIXED"  # in a block that happens to be all negative, Lava would clip -256 to -255
+    delays = _delay_matrix(net, bundle, weights, delay)
+    for target in targets:
+        rows = _rows(weights, target)
+        delay_rows = _rows(delays, target)
+        for source in sources:
+            block = _columns(rows, source)
+            if block.nnz:
+                yield Block(source, target, _matrix_process(kind, common, block, _columns(delay_rows, source)))
 
 
 def message_bits(net: Network, source: str, kind: Storage) -> int:
@@ -151,6 +178,13 @@ def find_grid(net: Network, projection: Projection) -> Grid | None:
     if fits or used_bits == 0:
         return Grid(right_shift, left_shift, exponent - left_shift)
     return None
+
+
+def _unmerged(projection: Projection) -> Bundle:
+    if not isinstance(projection, Delayed):
+        return Bundle(projection)
+    delays = Sparse(projection.source, projection.target, projection.delays, pre=projection.pre, post=projection.post)
+    return Bundle(projection, delays)
 
 
 def _merge(net: Network, parts: list[Sparse]) -> Bundle | None:
@@ -194,13 +228,56 @@ def _stored_weights(net: Network, projection: Projection) -> tuple[sparse.csr_ar
     return matrix, weight_exp
 
 
+def _delay_matrix(net: Network, bundle: Bundle, weights: sparse.csr_array, delay: int) -> sparse.csr_array:
+    """Return the steps that each synapse waits. DelaySparse would turn one number into a full matrix, which is huge."""
+    if not delay and not bundle.extra_delays:
+        return sparse.csr_array(weights.shape, dtype=np.int64)
+    is_synapse = (weights != 0).astype(np.int64)
+    delays = is_synapse * delay
+    if bundle.extra_delays:
+        delays = delays + is_synapse * _matrix(net, bundle.extra_delays)
+    delays.eliminate_zeros()
+    return delays
+
+
+def _rows(matrix: sparse.csr_array, target: Group) -> sparse.csr_array:
+    return matrix if target.neurons is None else matrix[target.neurons]
+
+
+def _columns(matrix: sparse.csr_array, source: Group) -> sparse.csr_array:
+    return matrix if source.neurons is None else matrix[:, source.neurons].sorted_indices()
+
+
+def _matrix_process(
+    kind: Storage, common: dict[str, Any], weights: sparse.csr_array, delays: sparse.csr_array
+) -> dict[str, Any]:
+    args = common | {"weights": weights.toarray() if kind == "Dense" else weights}
+    if not delays.nnz:
+        return {"kind": kind, "args": args}
+    args["delays"] = delays.toarray() if kind == "Dense" else delays
+    return {"kind": _WITH_DELAYS[kind], "args": args}
+
+
+def _conv_blocks(args: dict[str, Any], sources: Sequence[Group], targets: Sequence[Group]) -> Iterator[Block]:
+    """Cut the Conv that has these `args` by channel."""
+    for source, target in itertools.product(sources, targets):
+        kernel = args["weight"]  # as (out, W, H, in)
+        if target.channels is not None:
+            kernel = kernel[target.channels]
+        if source.channels is not None:
+            kernel = np.ascontiguousarray(kernel[..., source.channels])
+        if kernel.any():
+            yield Block(
+                source, target, {"kind": "Conv", "args": args | {"weight": kernel, "input_shape": source.shape}}
+            )
+
+
 def _conv_args(net: Network, conv: Conv) -> dict[str, Any]:
     return {
         "stride": lava_shape(conv.stride),
         "padding": lava_shape(conv.padding),
         "dilation": lava_shape(conv.dilation),
         "weight": _kernel(net, conv),
-        "input_shape": lava_shape(net[conv.source].shape),
     }
 
 

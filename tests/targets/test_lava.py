@@ -129,7 +129,7 @@ def test_a_closed_loop_answers_as_the_engines_does():
     ("net", "cause"),
     [
         (spikerig.quantize(chain(refractory=1)), "'hidden' has a refractory period"),
-        (chain(reset="subtract"), "'hidden' resets by subtraction"),
+        (chain(threshold=-1), "'hidden' has a threshold below rest"),
         (chain(delay=70), "longest is 62"),
         (sew().float_network(), "is graded.*quantise"),
     ],
@@ -166,10 +166,14 @@ def test_samples_without_their_idle_steps_are_refused_by_an_exported_folder(tmp_
     assert "use encode_samples" in done.stderr
 
 
+def with_many_thresholds():
+    return chain(n_hidden=200, n_out=200, threshold=np.linspace(1, 2, 200))
+
+
 def test_lava_says_when_what_it_runs_cannot_ship():
     assert lava.Lava().caveats(chain()) == []
-    (caveat,) = lava.Lava().caveats(chain(n_out=8, threshold=np.linspace(1, 2, 8)))
-    assert "export and loihi refuse it: 'hidden' has a threshold" in caveat
+    (caveat,) = lava.Lava().caveats(with_many_thresholds())
+    assert "export and loihi refuse it: 'hidden' has 200 combinations of threshold" in caveat
 
 
 def test_a_kind_of_neuron_that_lava_does_not_know_is_not_exported(tmp_path):
@@ -182,8 +186,8 @@ def test_a_kind_of_neuron_that_lava_does_not_know_is_not_exported(tmp_path):
 
 
 def test_an_export_holds_only_what_the_chip_has(tmp_path):
-    with pytest.raises(UnsupportedError, match="one of each for a whole population"):
-        spikerig.export(chain(n_out=8, threshold=np.linspace(1, 2, 8)), tmp_path / "net")
+    with pytest.raises(UnsupportedError, match="a chip has 128 cores"):
+        spikerig.export(with_many_thresholds(), tmp_path / "net")
 
 
 def abandoned_memory():
@@ -319,7 +323,7 @@ def test_an_interpreter_without_lava_is_exit_code_3(python, cause, cli, tmp_path
 
 
 def test_the_verdict_says_when_only_the_simulator_can_run_a_network():
-    net = chain(n_out=8, threshold=np.linspace(1, 2, 8))
+    net = with_many_thresholds()
     report = spikerig.conform(net, spikes(net), "lava")
     assert report.conforms
     assert "export and loihi refuse it" in str(report)

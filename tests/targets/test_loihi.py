@@ -9,6 +9,7 @@ from pathlib import Path
 import networks
 import numpy as np
 import pytest
+from test_lava_forms import assert_as_the_reference, recurrent_with_a_readout, side_by_side
 
 import spikerig
 from spikerig import LIF, Conv, Dense, Graded, Input, Network, OneToOne, TargetError, UnsupportedError
@@ -18,6 +19,7 @@ from spikerig.targets.lava.loihi import Loihi
 TESTS = Path(__file__).parent.parent
 CHIP_MODELS = {
     "lif": "PyLifModelBitAcc, PyLifResetModelBitAcc",
+    "atrlif": "PyATRLIFModelFixed",
     "graded": "PyGradedVecModelFixed, PyGradedReluVecModelFixed",
     "conv": "PyConvModelFixed",
     "dense": "PyDenseModelBitAcc, PyDelayDenseModelBitAcc, PyLearningDenseModelBitApproximate",
@@ -89,6 +91,16 @@ def test_a_closed_loop_with_a_constant_current(loihi):
         answers = np.array([(chip.step(frame), engine.step(frame)) for frame in x])
     assert answers.any()
     assert np.array_equal(answers[:, 0], answers[:, 1])
+
+
+def test_groups_delays_and_a_readout_run_through_the_adapters(loihi):
+    net = recurrent_with_a_readout()
+    assert_as_the_reference(net, networks.spikes(net, 2, 12), loihi)
+
+
+def test_a_reset_by_subtraction_runs_through_the_adapters(loihi):
+    net = side_by_side({"out": LIF(4, threshold=19_200, reset="subtract")})
+    assert_as_the_reference(net, networks.spikes(net, 2, 8), loihi)
 
 
 def test_what_the_chip_cannot_hold_is_refused(loihi):

@@ -23,6 +23,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 from convolution import speed_up_conv  # type: ignore[import-not-found]
+from delays import speed_up_delays  # type: ignore[import-not-found]
 from protocol import CAUSE, HEADER, REST, RUN_WITH_VOLTAGES, WEIGHTS
 
 _OPEN_FILES_IF_UNLIMITED = 10_240
@@ -69,6 +70,7 @@ class _Server:
             out_port = LavaPyType(PyOutPort.VEC_DENSE, np.int32)  # Lava's own sends only floats
 
         speed_up_conv()
+        speed_up_delays()
         self.channel = channel
         self.net = SpikingNetwork(folder, on_chip)
         self.injectors = []
@@ -76,11 +78,10 @@ class _Server:
             injector = Injector(port.shape, buffer_size=2)
             injector.out_port.connect(port)
             self.injectors.append(injector)
-        self.extractors = []
-        for port in self.net.outputs.values():
-            extractor = Extractor(port.shape, buffer_size=2)
-            port.connect(extractor.in_port)
-            self.extractors.append(extractor)
+        self.extractors = {}
+        for name, port in self.net.outputs.items():
+            self.extractors[name] = Extractor(port.shape, buffer_size=2)
+            port.connect(self.extractors[name].in_port)
         models = {
             Injector: IntegerInjectorModel if self.net.plan["integer"] else PyLoihiInjectorModel,
             Extractor: PyLoihiExtractorModel,
@@ -90,7 +91,7 @@ class _Server:
     def serve(self) -> None:
         """Answer requests until the host closes the channel."""
         net = self.net
-        with_voltage = [net.parts[port["name"]] for port in net.plan["outputs"] if port["has_voltage"]]
+        with_voltage = [port["name"] for port in net.plan["outputs"] if port["has_voltage"]]
         learners = [net.parts[learner["name"]] for learner in net.plan["learners"]]
         while header := self.channel.read(HEADER.size):
             command, n_steps = HEADER.unpack(header)
@@ -98,27 +99,32 @@ class _Server:
                 net.rest()
             elif command == WEIGHTS:
                 self._send([learner.weights.get() for learner in learners])
-            elif command == RUN_WITH_VOLTAGES and with_voltage:
-                # A variable can be read only between runs, so voltages take a run for each step.
-                for _ in range(n_steps):
-                    self._run(1, probed=with_voltage)
             else:
-                self._run(n_steps, probed=[])
+                self._run(n_steps, probed=with_voltage if command == RUN_WITH_VOLTAGES else [])
 
-    def _run(self, n_steps: int, probed: list[Any]) -> None:
-        """Exchange `n_steps` steps with the host. Each answer ends with the voltages of the `probed` processes."""
+    def _run(self, n_steps: int, probed: list[str]) -> None:
+        """Exchange `n_steps` steps with the host. Each answer ends with the voltages of the `probed` outputs."""
         from lava.magma.core.run_conditions import RunSteps
 
-        for span in self.net.spans(n_steps):
-            self.net.run(RunSteps(span, blocking=False))
-            for step in range(span):
-                for injector in self.injectors:
-                    injector.send(self._receive(injector.out_port.shape))
-                outputs = [self.net.signed(extractor.receive()) for extractor in self.extractors]
-                if step == span - 1:
-                    self.net.wait()
-                voltages = [process.v.get() for process in probed]
-                self._send(outputs + voltages)
+        net = self.net
+        names = [port["name"] for port in net.plan["outputs"]]
+        # A variable can be read only between runs, so voltages take a run for each step.
+        reads_voltages = bool(probed) or len(self.extractors) < len(names)
+        for length in [1] * n_steps if reads_voltages else [n_steps]:
+            for span in net.spans(length):
+                net.run(RunSteps(span, blocking=False))
+                for step in range(span):
+                    sent = self._step_ports()
+                    if step == span - 1:
+                        net.wait()
+                    activity = [sent[name] if name in sent else net.voltage(name) for name in names]
+                    self._send(activity + [net.voltage(name) for name in probed])
+
+    def _step_ports(self) -> dict[str, Any]:
+        """Pass one step of the host's input to Lava, and return what each output port sends in that step."""
+        for injector in self.injectors:
+            injector.send(self._receive(injector.out_port.shape))
+        return {name: self.net.signed(extractor.receive()) for name, extractor in self.extractors.items()}
 
     def _receive(self, shape: tuple[int, ...]) -> Any:
         data = self.channel.read(_VALUE_BYTES * math.prod(shape))

@@ -12,6 +12,9 @@ Each sample must find a layer at rest when it arrives there. A plan ensures that
 - One sample at a time. "steps" and "period" are both None, and the caller calls `rest()` between samples. Nothing
   resets a layer as the sample arrives, so a bias would charge the layer while it waits. Such a variable is therefore
   *late*: it stays zero until the layer needs it. Lava sets variables only between runs, so `spans()` splits the run.
+  A voltage that does not start at zero is late too.
+
+A layer whose neurons differ in threshold or decay is several processes, called its *groups*.
 """
 
 import dataclasses
@@ -41,13 +44,18 @@ def _hashable_encoders(cls: Any = None, /, _dataclass: Any = dataclasses.datacla
 with mock.patch("dataclasses.dataclass", _hashable_encoders):
     import lava.magma.compiler.var_model  # noqa: F401
 
-from lava.magma.core.decorator import implements
+from lava.magma.core.decorator import implements, requires
 from lava.magma.core.learning.learning_rule import Loihi2FLearningRule
+from lava.magma.core.model.py.model import PyLoihiProcessModel
+from lava.magma.core.model.py.ports import PyInPort, PyOutPort
+from lava.magma.core.model.py.type import LavaPyType
 from lava.magma.core.model.sub.model import AbstractSubProcessModel
 from lava.magma.core.process.ports.ports import InPort, OutPort
 from lava.magma.core.process.process import AbstractProcess
+from lava.magma.core.resources import CPU
 from lava.magma.core.run_configs import Loihi2HwCfg, Loihi2SimCfg
 from lava.magma.core.sync.protocols.loihi_protocol import LoihiProtocol
+from lava.proc.atrlif.process import ATRLIF
 from lava.proc.conv.process import Conv
 from lava.proc.dense.models import PyLearningDenseModelBitApproximate
 from lava.proc.dense.process import DelayDense, Dense, LearningDense
@@ -57,12 +65,12 @@ from lava.proc.lif.process import LIF, LIFRefractory, LIFReset
 from lava.proc.sparse.process import DelaySparse, Sparse
 from lava.utils.weightutils import SignMode
 
-VERSION = 2
-_NEURONS = (LIF, LIFReset, LIFRefractory, GradedVec, GradedReluVec)
+VERSION = 3
+_NEURONS = (LIF, LIFReset, LIFRefractory, ATRLIF, GradedVec, GradedReluVec)
 _SYNAPSES = (Conv, Dense, DelayDense, Sparse, DelaySparse)
 _PROCESS_CLASSES = {kind.__name__: kind for kind in (*_NEURONS, *_SYNAPSES, RingBuffer)}
 # The variables in which the stock processes remember anything from one step to the next.
-_STATE_VARIABLES = ("u", "v", "a_buff", "a_buf", "refractory_period_end", "x1", "y1")
+_STATE_VARIABLES = ("u", "i", "v", "a_buff", "a_buf", "refractory_period_end", "x1", "y1")
 _GRADED_BITS = 24  # the width of a message that carries a value; a spike has a width of 0
 
 
@@ -81,11 +89,36 @@ class RestartingModel(PyLearningDenseModelBitApproximate):
         self._init_randoms()
 
 
+class Route(AbstractProcess):
+    """Moves spikes, on the host and within one step, between a layer's order and that of one of its groups.
+
+    It takes the flat indices `take` of its input, and puts them at the flat indices `put` of its output.
+    """
+
+    def __init__(self, in_shape: Any, out_shape: Any, take: Any = slice(None), put: Any = slice(None)) -> None:
+        super().__init__(take=take, put=put)
+        self.s_in = InPort(in_shape)
+        self.s_out = OutPort(out_shape)
+
+
+@implements(proc=Route, protocol=LoihiProtocol)
+@requires(CPU)
+class RouteModel(PyLoihiProcessModel):
+    s_in = LavaPyType(PyInPort.VEC_DENSE, np.int32)
+    s_out = LavaPyType(PyOutPort.VEC_DENSE, np.int32)
+
+    def run_spk(self) -> None:
+        spikes = np.zeros(self.s_out.shape, np.int32)
+        spikes.flat[self.proc_params["put"]] = self.s_in.recv().flat[self.proc_params["take"]]
+        self.s_out.send(spikes)
+
+
 class SpikingNetwork(AbstractProcess):
     """The network. `s_in` and `s_out` are its first ports; `inputs` and `outputs` hold all of them, by name.
 
     A port's axes are the population's, reversed: an image (C, H, W) is (W, H, C) here, as Lava's Conv has it.
     What enters at step t shows in `s_out` at step t + `latency`.
+    A network whose output is a voltage has no `s_out`: call `voltage()` after each step instead.
 
     Args:
         folder: Where `plan.json` and `plan.npz` are.
@@ -102,14 +135,16 @@ class SpikingNetwork(AbstractProcess):
         if on_chip and not self.plan["integer"]:
             raise ValueError("The chip computes in integers: quantise the network, and export it again.")
         self.inputs = {port["name"]: InPort(tuple(port["shape"])) for port in self.plan["inputs"]}
-        self.outputs = {port["name"]: OutPort(tuple(port["shape"])) for port in self.plan["outputs"]}
+        senders = [port for port in self.plan["outputs"] if not port["emits_voltage"]]
+        self.outputs = {port["name"]: OutPort(tuple(port["shape"])) for port in senders}
         self._add_ports("s_in", self.inputs)
         self._add_ports("s_out", self.outputs)
         self.latency: int = self.plan["outputs"][0]["start"]
         self.select_tag = "fixed_pt" if self.plan["integer"] else "floating_pt"
         self.models = {LearningDense: RestartingModel}  # for the simulator's `exception_proc_model_map`
         self.parts: dict[str, Any] = {}  # the stock processes, once Lava has compiled this one
-        self.adapters: list[Any] = []
+        self.adapters: list[Any] = []  # Intel's adapters, and the routes to the output ports
+        self._groups: dict[str, list[tuple[Any, Any]]] = {}  # each output's processes, with their neurons' indices
         self._late: list[_LateVariable] = []
         self._now = 0  # the steps since the network was at rest
         self._has_run = False
@@ -119,7 +154,7 @@ class SpikingNetwork(AbstractProcess):
 
         `models` gives the model to use for any of your own kinds of process. `compile_config` goes to Lava.
         """
-        models = models or {}
+        models = {Route: RouteModel} | (models or {})
         if self.on_chip:
             # No `select_tag` here: with one, Lava would choose the simulator's models instead of the chip's.
             config = Loihi2HwCfg(exception_proc_model_map={RingBuffer: PySendModelFixed} | models)
@@ -152,11 +187,20 @@ class SpikingNetwork(AbstractProcess):
         return spread
 
     def decode_samples(self, recorded: Any, n_steps: int) -> Any:
-        """Drop the latency and the idle steps from a RingBuffer's record of `s_out`, and return (n_steps, *shape).
+        """Drop the latency and the idle steps from a record of the output, and return (n_steps, *shape).
 
-        `n_steps` is the total over all samples: the length of the array that `encode_samples` was given.
+        `recorded` has the steps last, as a RingBuffer does. `n_steps` is the total over all samples: the length of the
+        array that `encode_samples` was given.
         """
         return self.signed(recorded).T[self._times(n_steps) + self.latency]
+
+    def voltage(self, name: str | None = None) -> Any:
+        """Read the voltages of the output `name`, or of the first one, in Lava's axes. Call it between two runs."""
+        port = next(port for port in self.plan["outputs"] if name in (None, port["name"]))
+        voltages = np.zeros(port["shape"])
+        for process, neurons in self._groups[port["name"]]:
+            voltages.flat[slice(None) if neurons is None else neurons] = process.v.get().ravel()
+        return voltages
 
     def signed(self, output: Any) -> Any:
         """Restore the sign of what an output port sent. The chip's adapter delivers 24 bits without one."""
@@ -205,17 +249,16 @@ class SpikingNetwork(AbstractProcess):
         with np.load(self.folder / "plan.npz") as arrays:
             for name, entry in entries.items():
                 self.parts[name] = self._make(entry, arrays)
+            for port in self.plan["outputs"]:
+                groups = [(self.parts[group["name"]], _load(group["neurons"], arrays)) for group in port["groups"]]
+                self._groups[port["name"]] = groups
         for source, target in self.plan["wires"]:
             self._wire(source, target, entries)
         for learner in self.plan["learners"]:  # a learning rule needs the spikes of the synapses' target too
             _connect(self.parts[learner["target"]].s_out, self.parts[learner["name"]].s_in_bap)
         for entry in self.plan["outputs"]:
-            port = self.outputs[entry["name"]]
-            if self.on_chip:
-                # A plan has two kinds of neuron. LIF neurons have a voltage and spike, and graded units do neither.
-                sends_spikes = entry["has_voltage"]
-                port = self._adapt("NxToPyAdapter", 0 if sends_spikes else _GRADED_BITS, port)
-            self.parts[entry["name"]].s_out.connect(port)
+            if not entry["emits_voltage"]:
+                self._wire_output(entry)
 
     def _add_ports(self, prefix: str, ports: dict[str, Any]) -> None:
         """Lava finds a process's ports among its attributes, so name them `s_in`, `s_in1`, `s_in2` and so on."""
@@ -226,18 +269,22 @@ class SpikingNetwork(AbstractProcess):
     def _make(self, entry: dict[str, Any], arrays: Any) -> Any:
         """Make one process, and note which of its variables must be set at which step of a sample."""
         args = {key: _load(value, arrays) for key, value in entry["args"].items()}
+        if "sign_mode" in args:
+            args["sign_mode"] = SignMode[args["sign_mode"]]
         initial_args = dict(args)
         late = entry.get("late")
         if late and late["step"] > 0:
-            initial_args[late["var"]] = np.zeros_like(args[late["var"]])
+            initial_args |= {variable: np.zeros_like(args[variable]) for variable in late["vars"]}
 
         if "rule" in entry:
             part = _make_learner(entry["rule"], **initial_args)
+        elif entry["kind"] == "Route":
+            part = Route(**args)
         else:
             part = _PROCESS_CLASSES[entry["kind"]](**initial_args)
 
         if late:
-            self._late.append(_LateVariable(late["step"], getattr(part, late["var"]), args[late["var"]]))
+            self._late += [_LateVariable(late["step"], getattr(part, name), args[name]) for name in late["vars"]]
         if "preload" in entry:  # the input that waits in the synapses before the first step
             part.a_buff.init = _load(entry["preload"], arrays)
             self._late.append(_LateVariable(0, part.a_buff, part.a_buff.init))
@@ -253,6 +300,21 @@ class SpikingNetwork(AbstractProcess):
             message_bits = entries[target]["args"].get("num_message_bits", 0)
             receiver = self._adapt(kind, message_bits, receiver)
         _connect(sender, receiver)
+
+    def _wire_output(self, entry: dict[str, Any]) -> None:
+        """Connect the processes of an output to its port, where Lava adds up what they send."""
+        for process, neurons in self._groups[entry["name"]]:
+            port = self.outputs[entry["name"]]
+            if neurons is not None:
+                route = Route(process.s_out.shape, port.shape, put=neurons)
+                route.s_out.connect(port)
+                self.adapters.append(route)
+                port = route.s_in
+            if self.on_chip:
+                # Two kinds of neuron have a port. LIF neurons have a voltage and spike, and graded units do neither.
+                sends_spikes = entry["has_voltage"]
+                port = self._adapt("NxToPyAdapter", 0 if sends_spikes else _GRADED_BITS, port)
+            process.s_out.connect(port)
 
     def _adapt(self, kind: str, message_bits: int, receiver: Any) -> Any:
         """Put one of Intel's adapters in front of `receiver`, and return the adapter's own input."""
