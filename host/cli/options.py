@@ -29,7 +29,8 @@ Source = Annotated[
 Reset = Annotated[
     str | None,
     Option(
-        help="How a NIR graph's neurons reset: zero, subtract, subtract-now, subtract-delayed, zero-delayed or none."
+        help="How a NIR graph's neurons reset: zero, subtract or none. Add -now or -delayed to say when, "
+        "and NODE= to mean one node, as in subtract-now,lif2=none."
     ),
 ]
 Readout = Annotated[

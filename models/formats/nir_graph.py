@@ -152,8 +152,8 @@ class Graph:
             raise InputError(f"Node '{prefix}{key}' is named by an edge, but {fault}. The nodes there are: {known}.")
 
         for source_key, target_key in tree["edges"]:
-            source = resolve(_as_text(source_key), edge_starts)
-            target = resolve(_as_text(target_key), edge_ends)
+            source = resolve(as_text(source_key), edge_starts)
+            target = resolve(as_text(target_key), edge_ends)
             if source in self.sources[target]:
                 raise InputError(f"Node '{target}' has two edges from '{source}'.")
             self.sources[target].append(source)
@@ -168,5 +168,6 @@ class Graph:
         self.sources[name] = []
 
 
-def _as_text(name: object) -> str:
+def as_text(name: object) -> str:
+    """Return a node's name as a string. HDF5 gives the names in edges as bytes."""
     return name.decode() if isinstance(name, bytes) else str(name)

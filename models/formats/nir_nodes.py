@@ -1,62 +1,34 @@
-"""What each type of NIR node becomes in a network.
+"""What each of NIR's linear nodes does to a `Signal`, which is a weighted sum of what populations emit.
 
-A linear node changes a `Signal`, which is a weighted sum of what populations emit. A neuron node becomes a population.
-NIR's neurons are differential equations in continuous time, which are stepped here by forward Euler:
-
-    tau_syn * dI/dt = -I + w_in * x           (only the Cuba nodes have this current; in the others, I = x)
-    tau * dv/dt = (v_leak - v) + r * I        (I and IF have no leak: dv/dt = r * I)
-
-So in a step of `dt`, a variable with the time constant `tau` loses the share `dt / tau` of its value.
+`nir_neurons.py` has the other nodes, which become populations.
 """
 
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import nir
 import numpy as np
 
 from spikerig.models.importers.builder import Builder, Signal
 from spikerig.models.importers.pooling import pooling_window
-from spikerig.models.ir.projections import MAX_DELAY, Conv, OneToOne
-from spikerig.models.neurons import LIF, Graded
+from spikerig.models.ir.projections import MAX_DELAY, Conv
 from spikerig.support.arrays import Array, Shape, as_finite, as_shape
 from spikerig.support.errors import InputError, UnsupportedError
 
 _DELAY_TOLERANCE = 1e-3  # how far a delay may be from a whole number, in steps
-_TAU_TOLERANCE = 1e-6  # the share by which a time constant may be below dt, since files round it to float32
-
-
-class _Dynamics(NamedTuple):
-    """Which terms a neuron node's equations have."""
-
-    tau_field: str | None  # the field with the voltage's time constant, or None if the voltage does not leak
-    has_current: bool
-    fires: bool
-
-
-_DYNAMICS = {
-    nir.I: _Dynamics(None, has_current=False, fires=False),
-    nir.IF: _Dynamics(None, has_current=False, fires=True),
-    nir.LI: _Dynamics("tau", has_current=False, fires=False),
-    nir.LIF: _Dynamics("tau", has_current=False, fires=True),
-    nir.CubaLI: _Dynamics("tau_mem", has_current=True, fires=False),
-    nir.CubaLIF: _Dynamics("tau_mem", has_current=True, fires=True),
+IMAGE_RANK = 3
+# The number of axes in the input of each type of node that fixes it.
+_INPUT_RANKS = {
+    nir.Linear: 1,
+    nir.Affine: 1,
+    nir.Conv1d: 2,
+    nir.Conv2d: IMAGE_RANK,
+    nir.SumPool2d: IMAGE_RANK,
+    nir.AvgPool2d: IMAGE_RANK,
 }
-
-
-class AddedNeurons(NamedTuple):
-    """A neuron node in the network, before its input is connected."""
-
-    emitted: Signal
-    receiver: str  # the population that takes the node's input
-    input_gain: Array  # the factor on that input
-
-
-def is_neuron(node: Any) -> bool:
-    """Tell whether a node becomes a population. Any other is linear."""
-    return type(node) in _DYNAMICS or isinstance(node, nir.Threshold)
 
 
 def declared_shape(node: Any) -> Shape:
@@ -65,70 +37,14 @@ def declared_shape(node: Any) -> Shape:
     return as_shape(sizes or [1])
 
 
-def add_neurons(builder: Builder, name: str, node: Any, shape: Shape, dt: float) -> AddedNeurons:
-    """Add the neuron node called `name` to `builder`, as neurons of this `shape` that take steps of `dt` seconds."""
-    if isinstance(node, nir.Threshold):
-        comparators = LIF(shape, voltage_decay=0, threshold=_parameter(node, "threshold", shape))
-        spikes = builder.add(name, comparators)
-        return AddedNeurons(spikes, spikes.name, np.ones(()))
-
-    dynamics = _DYNAMICS[type(node)]
-    if dynamics.tau_field:
-        leak = _share_lost(node, dynamics.tau_field, shape, dt)
-        voltage_bias = _parameter(node, "v_leak", shape) * leak
-        input_gain = _parameter(node, "r", shape) * (leak if leak.any() else dt)
-    else:
-        leak = np.zeros(())
-        voltage_bias = np.zeros(())
-        input_gain = _parameter(node, "r", shape) * dt
-
-    current_decay = np.zeros(())
-    if dynamics.has_current:
-        current_leak = _share_lost(node, "tau_syn", shape, dt)
-        current_decay = 1 - current_leak
-        input_gain = input_gain * _parameter(node, "w_in", shape) * current_leak
-
-    if dynamics.fires:
-        neurons = LIF(
-            shape,
-            threshold=_parameter(node, "v_threshold", shape),
-            reset_voltage=_parameter(node, "v_reset", shape),
-            voltage_decay=1 - leak,
-            voltage_bias=voltage_bias,
-            current_decay=current_decay,
-        )
-        spikes = builder.add(name, neurons)
-        return AddedNeurons(spikes, spikes.name, input_gain)
-
-    voltage = _add_integrator(builder, name, shape, 1 - leak, voltage_bias)
-    if not dynamics.has_current:
-        return AddedNeurons(voltage, voltage.name, input_gain)
-    current = _add_integrator(builder, f"{name}.current", shape, current_decay, bias=0)
-    builder.feed(voltage.name, current)
-    return AddedNeurons(voltage, current.name, input_gain)
+def without_batch_axes(shape: Shape, first_node: Any) -> Shape:
+    """Drop the axes of samples or steps that an exporter has left in an Input's `shape`. `first_node` takes it."""
+    rank = _INPUT_RANKS.get(type(first_node), IMAGE_RANK)
+    is_flattened = rank == 1 and first_node.weight.shape[-1] != shape[-1]  # the matrix takes all the axes at once
+    return shape if is_flattened else shape[-rank:]
 
 
-def _add_integrator(builder: Builder, name: str, shape: Shape, decay: Array, bias: Array | float) -> Signal:
-    """Add non-spiking units that keep the share `decay` of their last value, through a projection to themselves."""
-    value = builder.add(name, Graded(shape, bias=bias))
-    builder.projections.append(OneToOne(value.name, value.name, decay, delay=1))
-    return value
-
-
-def _share_lost(node: Any, tau_field: str, shape: Shape, dt: float) -> Array:
-    """Return `dt / tau`, which is the share of its value that a variable loses in one step."""
-    tau = _parameter(node, tau_field, shape)
-    if tau.min() < dt * (1 - _TAU_TOLERANCE):
-        raise InputError(f"its {tau_field} is {tau.min():g} s, and forward Euler needs a dt no longer than that.")
-    return np.minimum(dt / tau, 1)
-
-
-def _parameter(node: Any, field: str, shape: Shape) -> Array:
-    values = as_finite(getattr(node, field), f"its {field}")
-    return _laid_over(values.astype(float), shape)
-
-
-def _laid_over(values: Array, shape: Shape) -> Array:
+def laid_over(values: Array, shape: Shape) -> Array:
     """Reshape a node's parameter to broadcast to `shape`. The two shapes may differ by axes of length 1."""
     values = np.asarray(values)
     if values.size == math.prod(shape):
@@ -143,7 +59,8 @@ def apply_linear(builder: Builder, name: str, node: Any, x: Signal, dt: float) -
     match node:
         case nir.Input() | nir.Output():
             declared = declared_shape(node)
-            if math.prod(declared) != x.size:
+            sizes = [math.prod(declared[start:]) for start in range(len(declared))]  # with and without batch axes
+            if x.size not in sizes:
                 raise InputError(f"it declares shape {declared}, but is given {x.shape}.")
             return x
         case nir.Linear():
@@ -152,7 +69,7 @@ def apply_linear(builder: Builder, name: str, node: Any, x: Signal, dt: float) -
             product = _multiply_by_matrix(builder, name, node.weight, x)
             return builder.scale(product, 1, np.ravel(node.bias))
         case nir.Scale():
-            return builder.scale(x, _laid_over(node.scale, x.shape))
+            return builder.scale(x, laid_over(node.scale, x.shape))
         case nir.Flatten():
             return _flatten(builder, node, x)
         case nir.SumPool2d() | nir.AvgPool2d():
@@ -171,7 +88,12 @@ def _multiply_by_matrix(builder: Builder, name: str, weight: Array, x: Signal) -
     n_matrices = math.prod(weight.shape[:-2])
     if n_matrices != 1:
         raise UnsupportedError(f"a batch of matrices, {weight.shape}, is not supported.")
-    return builder.dense(name, x, weight.reshape(weight.shape[-2:]))
+    matrix = weight.reshape(weight.shape[-2:])
+    has_delay_for_each_neuron = len({term.source for term in x.terms}) == 1 and len({t.delay for t in x.terms}) > 1
+    if has_delay_for_each_neuron and not x.bias.any():  # each part keeps its delay, and no units come between
+        parts = [builder.dense(name, replace(x, terms=(term,)), matrix) for term in x.terms]
+        return builder.total(name, parts)
+    return builder.dense(name, x, matrix)
 
 
 def _flatten(builder: Builder, node: Any, x: Signal) -> Signal:
@@ -212,12 +134,14 @@ def _convolve(builder: Builder, name: str, conv: Conv, bias: Array, x: Signal) -
 
 
 def _delay(builder: Builder, name: str, node: Any, x: Signal, dt: float) -> Signal:
-    """A projection has one delay, so the values are split into one part for each delay that occurs."""
-    exact_steps = _laid_over(as_finite(node.delay, "its delay"), x.shape) / dt
+    """Split the values into one part for each delay that occurs. The reader joins the parts again at the end."""
+    exact_steps = laid_over(as_finite(node.delay, "its delay"), x.shape) / dt
     steps = np.rint(exact_steps)
     is_fractional = np.abs(exact_steps - steps).max() > _DELAY_TOLERANCE
     if is_fractional or exact_steps.min() < 0 or exact_steps.max() > MAX_DELAY:
         raise InputError(f"its delays must be whole numbers of steps of {dt:g} s, up to {MAX_DELAY}.")
+    if x.bias.any() and steps.any():  # one population then emits the bias for all the parts
+        x = builder.realise(x)
     parts = []
     for delay in np.unique(steps):
         mask = np.where(steps == delay, 1.0, 0.0)

@@ -79,7 +79,7 @@ def _write_snn(net: Network, path: Path, options: WriteOptions) -> None:
 def _read_nir(path: Path, options: ReadOptions) -> Network:
     from spikerig.models.formats import nir_reader
 
-    return nir_reader.read(path, options.dt, options.input_range)
+    return nir_reader.read(path, options.dt, options.input_range, options.reset, options.source)
 
 
 def _write_nir(net: Network, path: Path, options: WriteOptions) -> None:

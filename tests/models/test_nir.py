@@ -1,14 +1,18 @@
+from pathlib import Path
+
 import h5py
 import nir
 import numpy as np
 import pytest
 import torch
-from networks import chain, images, random_network, sew, spikes
+from networks import chain, random_network, sew, spikes
 
 import spikerig
-from spikerig import LIF, Input, InputError, Network, OneToOne, UnsupportedError
+from spikerig import LIF, Delayed, Dense, Input, InputError, Integrator, Network, Notice, OneToOne, UnsupportedError
 from spikerig.sim.signals import random_inputs
 from spikerig.support import hdf5
+
+pytestmark = pytest.mark.filterwarnings("ignore::spikerig.Notice")
 
 
 def trace(nir_files, name):
@@ -190,7 +194,8 @@ def test_what_is_written_reads_back_with_the_same_spikes(tmp_path):
             spikerig.export(net, tmp_path / "net.nir", dt=1e-3)
         except UnsupportedError:
             continue
-        nir.read(tmp_path / "net.nir")  # NIR's own type check
+        assert spikerig.load(tmp_path / "net.nir") == net
+        touch_graph(tmp_path / "net.nir")  # which also runs NIR's own type check
         n_written, x = n_written + 1, random_inputs(net, 2, seed)
         again = spikerig.run(spikerig.load(tmp_path / "net.nir", dt=1e-3), x).output
         np.testing.assert_allclose(again, spikerig.run(net, x).output, atol=1e-9, err_msg=f"seed {seed}")
@@ -199,18 +204,17 @@ def test_what_is_written_reads_back_with_the_same_spikes(tmp_path):
 
 @pytest.mark.parametrize("join", ["add", "iand"])
 def test_an_integer_sew_net_goes_through_nir(join, tmp_path):
-    net, x = sew(join).integer_network(), images((2, 7, 10))
+    net = sew(join).integer_network()
     spikerig.export(net, tmp_path / "net.nir", dt=1e-3)
     again = spikerig.load(tmp_path / "net.nir", dt=1e-3)
-    assert (again.integer, again.classes) == (True, net.classes)
-    np.testing.assert_array_equal(spikerig.run(again, x).output, spikerig.run(net, x).output)
+    assert again == net
 
 
 @pytest.mark.parametrize(
     ("net", "cause"),
     [
         (chain(refractory=2), "'hidden' has a refractory period"),
-        (chain(reset="subtract"), "'hidden' resets by subtraction"),
+        (chain(voltage_decay=0.5, current_decay=1), "'hidden' has a current that never decays"),
         (spikerig.quantize(chain(voltage_decay=0.5)), "'hidden' rounds as it leaks"),
     ],
 )
@@ -218,3 +222,125 @@ def test_export_refuses_what_nir_cannot_say(net, cause, tmp_path):
     with pytest.raises(UnsupportedError, match=cause):
         spikerig.export(net, tmp_path / "net.nir", dt=1)
     assert not list(tmp_path.iterdir())
+
+
+def test_without_a_source_the_reader_says_what_it_assumed(loaded):
+    with pytest.warns(Notice, match=r"NIR's own equations, assuming a step of 0.5 s; a reset to zero") as notices:
+        loaded(graph("in>lif lif>out", lif=relay()), dt=0.5)
+    assert notices[0].filename == __file__
+
+
+def test_neurons_start_at_rest(loaded):
+    one = np.ones(1)
+    lif = nir.LIF(tau=20 * one, r=one, v_leak=-65 * one, v_threshold=-50 * one, v_reset=-65 * one)
+    assert pulse(loaded(graph("in>lif lif>out", lif=lif))) == [0] * 6
+    assert pulse(loaded(graph("in>li li>out", li=nir.LI(2 * one, 0 * one, 3 * one)))) == [3] * 6
+
+
+def test_an_infinite_time_constant_is_no_leak(loaded):
+    infinite = np.full(1, np.inf)
+    assert pulse(loaded(graph("in>li li>out", li=nir.LI(infinite, infinite, np.zeros(1))))) == [1] * 6
+    with pytest.raises(InputError, match=r"Node 'li'.*infinite"):
+        loaded(graph("in>li li>out", li=nir.LI(infinite, np.ones(1), np.zeros(1))))
+
+
+@pytest.mark.parametrize(("reset", "n_spikes"), [(None, 10), ("subtract", 17)])
+def test_the_reset_can_be_given(reset, n_spikes, loaded):
+    nodes = {"w": nir.Linear(np.array([[0.875]])), "lif": nir.IF(np.ones(1), np.ones(1))}
+    net = loaded(graph("in>w w>lif lif>out", **nodes), reset=reset)
+    assert spikerig.run(net, np.ones((1, 20, 1))).output.sum() == n_spikes
+
+
+@pytest.mark.parametrize("batch", [1, 5])
+def test_batch_axes_are_dropped(batch, loaded):
+    def ends(shape_in, shape_out):
+        return {"in": nir.Input(np.array([batch, *shape_in])), "out": nir.Output(np.array([batch, *shape_out]))}
+
+    conv = nir.Conv2d((6, 6), np.ones((3, 2, 3, 3)), 1, 0, 1, 1, np.zeros(3))
+    neurons = nir.IF(np.ones((1, 3, 4, 4)), np.ones((1, 3, 4, 4)))
+    net = loaded(graph("in>w w>n n>out", w=conv, n=neurons, **ends((2, 6, 6), (3, 4, 4))))
+    assert (net["in"].shape, net["n"].shape) == ((2, 6, 6), (3, 4, 4))
+    net = loaded(graph("in>w w>n n>out", w=nir.Linear(np.ones((2, 7))), n=relay(2), **ends((7,), (2,))))
+    assert (net["in"].shape, net["n"].shape) == ((7,), (2,))
+
+
+@pytest.mark.parametrize("edges", ["in>d d>w w>i i>out", "in>w w>d d>i i>out"])
+def test_a_delay_for_each_neuron_is_one_projection(edges, loaded):
+    weight = np.arange(1.0, 10).reshape(3, 3)
+    delays = np.array([2, 0, 3])
+    net = loaded(graph(edges, size=3, w=nir.Linear(weight), d=nir.Delay(delays * 1.0), i=nir.I(np.ones(3))))
+    assert [type(projection) for projection in net.projections] == [Delayed]
+    assert type(net["i"]) is Integrator
+
+    by_synapse = np.broadcast_to(delays if edges.startswith("in>d") else delays[:, None], (3, 3))
+    expected = [(weight * (by_synapse <= step)).sum(axis=1) for step in range(5)]
+    x = np.zeros((1, 5, 3))
+    x[0, 0] = 1
+    np.testing.assert_array_equal(spikerig.run(net, x).output[0], expected)
+
+
+def with_new_parts():
+    rng = np.random.default_rng(0)
+    populations = {
+        "in": Input(4),
+        "filter": Integrator(4, voltage_decay=0.5, start_voltage=0.3),
+        "hidden": LIF(5, voltage_decay=0.9, reset="subtract", reset_delay=True, start_voltage=0.5),
+        "out": Integrator(3, voltage_decay=0.8, current_decay=0.4, current_bias=0.1),
+    }
+    projections = [
+        OneToOne("in", "filter", 0.7),
+        Delayed.from_dense("filter", "hidden", rng.normal(0.2, 0.4, (5, 4)), rng.integers(0, 4, (5, 4))),
+        Dense("hidden", "hidden", rng.normal(0, 0.4, (5, 5)), delay=1),
+        Dense("hidden", "out", rng.normal(0, 1, (3, 5))),
+    ]
+    return Network(populations, projections, "out", readout="max")
+
+
+def touch_graph(path):
+    """Change the graph as another tool might, without changing what it computes."""
+    written = nir.read(path)
+    written.edges = [tuple("result" if end == "output" else end for end in edge) for edge in written.edges]
+    written.nodes["result"] = written.nodes.pop("output")
+    nir.write(path, written)
+
+
+def test_our_own_file_is_the_same_network_and_so_is_its_graph(tmp_path):
+    net = with_new_parts()
+    path = tmp_path / "net.nir"
+    with pytest.warns(Notice) as notices:
+        spikerig.export(net, path, dt=1e-3)
+    said = " ".join(str(notice.message) for notice in notices)
+    assert "as another network, since only its metadata says that 'hidden' resets by subtraction" in said
+    assert "the readout by the maximum" in said
+    nir.write(path, nir.read(path))
+    assert spikerig.load(path) == net
+
+    touch_graph(path)
+    with pytest.warns(Notice, match="its graph has been changed"):
+        from_graph = spikerig.load(path)
+    assert from_graph != net
+    assert from_graph.readout == "max"
+    x = spikes(net)
+    np.testing.assert_allclose(spikerig.run(from_graph, x).output, spikerig.run(net, x).output, atol=1e-9)
+    with pytest.raises(InputError, match="spikerig wrote it"):
+        spikerig.load(path, source="snntorch")
+
+
+def test_a_weight_that_another_tool_changes_is_not_ignored(tmp_path):
+    path = tmp_path / "net.nir"
+    spikerig.export(chain(), path, dt=1)
+    written = nir.read(path)
+    written.nodes["hidden-out"].weight[:] = 0
+    nir.write(path, written)
+    assert not spikerig.run(spikerig.load(path), spikes(chain())).output.any()
+
+
+def test_an_export_names_the_libraries_that_would_differ(tmp_path):
+    with pytest.warns(Notice, match="snnTorch takes every graph to have a dt of 0.0001 s. Sinabs lacks the LIF"):
+        spikerig.export(chain(voltage_decay=0.9), tmp_path / "net.nir", dt=1e-3)
+
+
+@pytest.mark.parametrize("name", ["graph_float", "graph_integer"])
+def test_the_graphs_of_the_first_release_read_as_they_did(name):
+    folder = Path(__file__).parent / "nir_0.1.0"
+    assert spikerig.load(folder / f"{name}.nir", dt=1e-3) == spikerig.load(folder / f"{name}.snn")
