@@ -94,6 +94,12 @@ def _write_onnx(net: Network, path: Path, options: WriteOptions) -> None:
     onnx_writer.write(net, path)
 
 
+def _read_lava_dl(path: Path, options: ReadOptions) -> Network:
+    from spikerig.models.formats import lava_dl
+
+    return lava_dl.read(path, options.input_range)
+
+
 def _read_uai(path: Path, options: ReadOptions) -> Network:
     from spikerig.models.architectures.logic.message_passing import SpikingGraph
     from spikerig.models.formats.graph_files import read_uai
@@ -111,6 +117,7 @@ def _read_alist(path: Path, options: ReadOptions) -> Network:
 FORMATS = [
     Format(".snn", "spikerig's own network file", read=_read_snn, write=_write_snn),
     Format(".nir", "a NIR graph", read=_read_nir, write=_write_nir, takes_input_range=True, takes_source=True),
+    Format(".net", "a lava-dl network", read=_read_lava_dl, takes_input_range=True),
     Format(".onnx", "an ONNX model", write=_write_onnx),
     Format(".uai", "a factor graph", read=_read_uai),
     Format(".alist", "a parity-check code", read=_read_alist),

@@ -6,12 +6,13 @@ between two processes of this same program.
 
 from __future__ import annotations
 
+import math
 import pickle
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from spikerig.support.errors import InputError
 
@@ -19,6 +20,7 @@ T = TypeVar("T")
 # The child's time limit is an allowance for starting Python, plus the time to read the file at the slowest rate.
 _START_SECONDS = 8.0
 _SLOWEST_BYTES_PER_SECOND = 1e6
+_MAX_DEPTH = 32
 
 
 def read_apart(read: Callable[[Path], T], path: Path) -> T:
@@ -36,6 +38,27 @@ def read_apart(read: Callable[[Path], T], path: Path) -> T:
     if isinstance(result, InputError | PermissionError):
         raise result
     return cast(T, result)
+
+
+def walk(path: Path, group: Any, depth: int = 0) -> Iterator[tuple[str, int]]:
+    """Yield the name and the declared bytes of every group and array under `group`, without reading any array.
+
+    Whatever would make the library open another file than the one at `path` is refused.
+    """
+    import h5py
+
+    for key in group:
+        is_stored_here = isinstance(group.get(key, getlink=True), h5py.HardLink)
+        if depth > _MAX_DEPTH or not is_stored_here:
+            raise InputError(f"{path}: '{group.name}/{key}' links elsewhere, or is nested too deeply.")
+        item = group[key]
+        if isinstance(item, h5py.Group):
+            yield from walk(path, item, depth + 1)
+            yield item.name, 0
+        elif item.external or item.is_virtual:
+            raise InputError(f"{path}: '{item.name}' keeps its data in another file.")
+        else:
+            yield item.name, math.prod(item.shape or ()) * item.dtype.itemsize
 
 
 def _serve_parent() -> None:
