@@ -9,7 +9,7 @@ from pathlib import Path
 import networks
 import numpy as np
 import pytest
-from test_lava_forms import assert_as_the_reference, recurrent_with_a_readout, side_by_side
+from lava_networks import assert_as_the_reference, recurrent_with_a_readout, side_by_side
 
 import spikerig
 from spikerig import LIF, Conv, Dense, Graded, Input, Network, OneToOne, TargetError, UnsupportedError
