@@ -66,6 +66,30 @@ class Replay(NamedTuple):
     slack: Signals
 
 
+class StepCost(NamedTuple):
+    """A device's own count of what its steps took, without the time to send input and output.
+
+    Attributes:
+        n_steps: The number of steps that were counted.
+        total: What all of them took.
+        longest: What the slowest one took.
+        unit: "seconds", or "instructions" on an emulated board.
+    """
+
+    n_steps: int
+    total: float
+    longest: float
+    unit: str
+
+    def plus(self, other: StepCost | None) -> StepCost:
+        """Return the cost of these steps and of `other`'s together."""
+        if other is None:
+            return self
+        return StepCost(
+            self.n_steps + other.n_steps, self.total + other.total, max(self.longest, other.longest), self.unit
+        )
+
+
 class Backend(ABC):
     """Something that runs networks. A plug-in subclasses it, under the entry point `spikerig.backends`."""
 
@@ -77,6 +101,8 @@ class Backend(ABC):
     later_fields: ClassVar[frozenset[str]] = frozenset()
     # Above this many synapses, `conform` checks a sample of each population's neurons.
     max_synapses: float = float("inf")
+    # What the steps of all its batches so far have taken, if the device counts that.
+    step_cost: StepCost | None = None
 
     def missing(self) -> str | None:
         """Say why the backend cannot be used on this machine, and how to get it. None means that it can."""

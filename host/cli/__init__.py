@@ -27,10 +27,12 @@ from spikerig.host.cli import (
     evolve,
     export,
     features,
+    firmware,
     infer,
     inspect,
     interrupts,
     mea,
+    predict,
     reproduce,
     robustness,
     serve,
@@ -77,11 +79,13 @@ app.command()(evolve.evolve)
 app.command()(robustness.robustness)
 app.command()(export.export)
 app.command()(inspect.inspect)
+app.command()(predict.predict)
 app.command()(deploy.deploy)
 app.command(cls=conform.ConformCommand)(conform.conform)
 app.command()(infer.infer)
 app.command()(decode.decode)
 app.command()(features.features)
+app.command()(firmware.firmware)
 app.command()(serve.serve)
 app.command()(doctor.doctor)
 app.add_typer(mea.app, name="mea")

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from spikerig.models.ir.network import Network
 from spikerig.support.errors import UnsupportedError
+from spikerig.support.export_folders import replacing
 from spikerig.targets.lava import Lava, environment, plan
-from spikerig.targets.lava.folder import replacing
+from spikerig.targets.lava.folder import LAVA_EXPORT
 from spikerig.targets.lava.session import WORKER
 
 _README = """\
@@ -75,7 +76,7 @@ def write_folder(net: Network, folder: Path) -> None:
     """
     if obstacles := Lava().undeclared_kinds(net) or plan.obstacles(net, on_chip=True):
         raise UnsupportedError(f"This network cannot be exported to Lava: {obstacles[0]}.")
-    with replacing(folder) as draft:
+    with replacing(folder, LAVA_EXPORT) as draft:
         steps = net.steps if plan.can_stream(net) else None
         lowered = plan.lower(net, [net.output], steps)
         lowered.write(draft)

@@ -310,7 +310,7 @@ def unpack_events(body: bytes, n_electrodes: int) -> Events:
 
 
 def _connect(port: str) -> tuple[Lease, Description]:
-    lease = Lease(Address.parse(port), Command.DESCRIBE, "is not a rig", WATCHDOG_S)
+    lease = Lease(Address.parse(port), [Command.DESCRIBE], "is not a rig", WATCHDOG_S)
     try:
         return lease, _DESCRIPTION.validate_json(lease.client.call(Command.DESCRIBE))
     except ValidationError as error:

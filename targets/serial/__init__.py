@@ -1,9 +1,10 @@
-"""The `serial` target: it runs a network on whatever `spikerig serve` offers at the far end of a port.
+"""The `serial` target: it runs a network on what is at the far end of a port: `spikerig serve`, or a board's firmware.
 
 From the bottom up, `port` wraps pyserial, `protocol` and `line` carry frames, and `client` and `agent` are the two
 ends of a session. The *agent* is the far end. `arrays` encodes *signals*, the (samples, steps, *shape) arrays that
 populations emit, and `networks` answers this module's requests at the far end. A *lease* is a share in a port's one
-session. An *obstacle* is a reason why a target cannot run a network. See `docs/serial.md`.
+session. An *obstacle* is a reason why a target cannot run a network. A board has commands of its own, which
+`board_driver` sends. See `docs/serial.md`.
 """
 
 from __future__ import annotations
@@ -17,11 +18,12 @@ import numpy as np
 from spikerig.models.ir import snn
 from spikerig.models.ir.network import Network
 from spikerig.sim.backend import Backend, Link, Trace
-from spikerig.sim.signals import Inputs, Signals, by_port, encode, extent
+from spikerig.sim.signals import Inputs, Signals, extent
 from spikerig.support import progress
 from spikerig.support.arrays import Array, Shape
 from spikerig.support.errors import InputError, TargetError
-from spikerig.targets.serial import arrays, protocol
+from spikerig.targets.board.kinds import LATER_FIELDS
+from spikerig.targets.serial import arrays, board_driver, protocol
 from spikerig.targets.serial.client import Client, Lease
 from spikerig.targets.serial.line import Address
 from spikerig.targets.serial.networks import FOUND, LATENCY_BYTES
@@ -42,6 +44,7 @@ class Serial(Backend):
 
     name = "serial"
     kinds = snn.KINDS  # a network travels as its file. The far end then says what its backend cannot run.
+    later_fields = LATER_FIELDS  # an agent that does not know them refuses the file, whose version is then 2
 
     def __init__(self, address: str | None = None) -> None:
         self._address = None if address is None else Address.parse(address)
@@ -60,10 +63,12 @@ class Serial(Backend):
         super().check(net)
 
     def obstacles(self, net: Network) -> list[str]:
-        return self.undeclared_kinds(net) or _load(self._client(), net)
+        return self.undeclared_kinds(net) or _obstacles(self._client(), net)
 
     def run(self, net: Network, signals: Signals, record: Sequence[str], voltages: bool) -> Trace:
         client = self._client()
+        if _is_board(client):
+            return self._run_on_board(client, net, signals, record, voltages)
         n_samples, n_steps = extent(signals)
         sample_bytes = arrays.Batch(1, n_steps, record, voltages).n_bytes(net)
         chunk_bytes = min(_MAX_CHUNK_BYTES, client.max_message - 1)
@@ -80,11 +85,25 @@ class Serial(Backend):
             _concatenate([trace.weights for trace in traces]),
         )
 
-    def connect(self, net: Network) -> SerialLink:
+    def connect(self, net: Network) -> SerialLink | SerialBoardLink:
         client = self._client()
         with client.lock:
-            self.refuse(_load(client, net))
-            return SerialLink(net, _take_lease(client.address))
+            self.refuse(_obstacles(client, net))
+            if _has_open_loop(client):
+                raise InputError("An agent runs one closed loop at a time: close the other first.")
+            link_class = SerialBoardLink if _is_board(client) else SerialLink
+            return link_class(net, _take_lease(client.address))
+
+    def _run_on_board(
+        self, client: Client, net: Network, signals: Signals, record: Sequence[str], voltages: bool
+    ) -> Trace:
+        with client.lock:
+            if _has_open_loop(client):
+                raise InputError("A board has the state of one network only: close the closed loop before a batch.")
+            trace, cost = board_driver.run(client, net, signals, record, voltages)
+        if cost:
+            self.step_cost = cost.plus(self.step_cost)
+        return trace
 
     def _client(self) -> Client:
         """Return the session. `run` needs no state from earlier calls, so a lost session can be replaced."""
@@ -104,8 +123,6 @@ class SerialLink(Link):
         self.client = lease.client
         self._inputs = arrays.input_formats(net)
         self._output = arrays.RowFormat.of(net, net.output)
-        if any(link.client is self.client for link in _open_links):
-            raise InputError("An agent runs one closed loop at a time: close the other first.")
         self.client.call(Command.CONNECT, bytes.fromhex(net.digest) + self.latency.to_bytes(LATENCY_BYTES, "little"))
         _open_links.add(self)
 
@@ -120,12 +137,7 @@ class SerialLink(Link):
     def steps(self, x: Inputs) -> Array:
         """Feed `x`, which is (steps, *shape), and return what `step` would have for each step."""
         self._check_open()
-        by_name = by_port(self.net, x)
-        for name, array in by_name.items():
-            shape = self.net[name].shape
-            if array.shape[1:] != shape:
-                raise InputError(f"Each step of '{name}' has shape {shape}, not {array.shape[1:]}.")
-        signals = encode(self.net, {name: array[None] for name, array in by_name.items()})
+        signals = arrays.encode_steps(self.net, x)
         _, n_steps = extent(signals)
         return self._call_step(self._pack(signals), (n_steps,))
 
@@ -154,11 +166,38 @@ class SerialLink(Link):
             raise _bad_reply(error) from None
 
 
-_open_links = weakref.WeakSet[SerialLink]()
+class SerialBoardLink(board_driver.BoardLink):
+    """A closed loop with `net` on the board behind `lease`."""
+
+    def __init__(self, net: Network, lease: Lease) -> None:
+        super().__init__(net, lease.client)
+        self._lease = lease
+        self.client = lease.client
+        _open_links.add(self)
+
+    def close(self) -> None:
+        super().close()
+        _open_links.discard(self)
+        self._lease.release()
+
+
+_open_links = weakref.WeakSet[SerialLink | SerialBoardLink]()
+
+
+def _has_open_loop(client: Client) -> bool:
+    return any(link.client is client for link in _open_links)
 
 
 def _take_lease(address: Address) -> Lease:
-    return Lease(address, Command.LOAD, otherwise="runs no networks")
+    return Lease(address, [Command.LOAD, Command.STORE], otherwise="runs no networks")
+
+
+def _is_board(client: Client) -> bool:
+    return not client.offers(Command.LOAD)
+
+
+def _obstacles(client: Client, net: Network) -> list[str]:
+    return board_driver.obstacles(client, net) if _is_board(client) else _load(client, net)
 
 
 def _load(client: Client, net: Network) -> list[str]:

@@ -16,7 +16,7 @@ import numpy as np
 
 from spikerig.models.ir.network import Network
 from spikerig.sim.backend import Trace
-from spikerig.sim.signals import Signals, distinct_steps, extent, is_constant, signal_dtype
+from spikerig.sim.signals import Inputs, Signals, by_port, distinct_steps, encode, extent, is_constant, signal_dtype
 from spikerig.support.arrays import Array, Shape
 from spikerig.support.errors import InputError
 
@@ -56,8 +56,13 @@ class RowFormat(NamedTuple):
     @classmethod
     def of_floats(cls, shape: Shape) -> RowFormat:
         """Return the format of voltages or weights of this `shape`."""
+        return cls.of_values(shape, _FLOAT64)
+
+    @classmethod
+    def of_values(cls, shape: Shape, dtype: np.dtype[np.generic]) -> RowFormat:
+        """Return the format of plain numbers of this `shape` and `dtype`."""
         size = math.prod(shape)
-        return cls(shape, _FLOAT64, size, size * _FLOAT64.itemsize)
+        return cls(shape, dtype, size, size * dtype.itemsize)
 
     def is_row_of_spikes(self, x: Array) -> bool:
         """Tell whether this format is for spikes, and `x` is one row of them: a byte of 0 or 1 for each neuron."""
@@ -153,6 +158,16 @@ class Batch(NamedTuple):
 def input_formats(net: Network) -> dict[str, RowFormat]:
     """Return the format of each input of `net`, in the order in which they travel."""
     return {name: RowFormat.of(net, name) for name in sorted(net.inputs)}
+
+
+def encode_steps(net: Network, x: Inputs) -> Signals:
+    """Check several steps of a closed loop's input, given as (steps, *shape), and encode them as one sample."""
+    by_name = by_port(net, x)
+    for name, array in by_name.items():
+        shape = net[name].shape
+        if array.shape[1:] != shape:
+            raise InputError(f"Each step of '{name}' has shape {shape}, not {array.shape[1:]}.")
+    return encode(net, {name: array[None] for name, array in by_name.items()})
 
 
 def pack_run(net: Network, signals: Signals, record: Sequence[str], voltages: bool) -> bytes:

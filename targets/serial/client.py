@@ -14,6 +14,7 @@ import threading
 import time
 import weakref
 from collections import Counter
+from collections.abc import Sequence
 
 from spikerig.support import progress
 from spikerig.support.errors import InputError, TargetError, UnsupportedError
@@ -211,7 +212,10 @@ class Client:
         if self._session:
             return TargetError(f"The agent on {url} has not answered for {self.watchdog:g} s: check it and the cable.")
         baud = self.address.baud
-        return TargetError(f"No agent answers on {url} at {baud} baud: start `spikerig serve` at the far end.")
+        return TargetError(
+            f"No agent answers on {url} at {baud} baud: start `spikerig serve` at the far end, "
+            "or flash a board with an image from `spikerig firmware`."
+        )
 
     def _protocol_error(self) -> TargetError:
         return TargetError(f"The agent on {self.address.url} does not follow the protocol in docs/serial.md.")
@@ -236,8 +240,8 @@ class Lease:
 
     Args:
         address: The agent's port. It is opened unless another lease has it open.
-        command: A command that the agent must offer.
-        otherwise: What the error says of an agent's target without that command, such as "is not a rig".
+        commands: The agent must offer one of these.
+        otherwise: What the error says of an agent's target without any of them, such as "is not a rig".
         watchdog: As for `Client`. It counts only if the session is new.
 
     Attributes:
@@ -245,12 +249,14 @@ class Lease:
         release: Call it to give up the lease. A second call does nothing.
     """
 
-    def __init__(self, address: Address, command: Command, otherwise: str, watchdog: float = math.inf) -> None:
+    def __init__(
+        self, address: Address, commands: Sequence[Command], otherwise: str, watchdog: float = math.inf
+    ) -> None:
         with _leases_lock:
             self.client = _open_client(address.url) or Client(address, watchdog)
             _n_leases[self.client] += 1
         self.release = weakref.finalize(self, _release, self.client)
-        if not self.client.offers(command):
+        if not any(map(self.client.offers, commands)):
             self.release()
             raise TargetError(f"The agent on {address.url} serves {self.client.target}, which {otherwise}.")
 

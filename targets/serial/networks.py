@@ -164,7 +164,7 @@ class _ClosedLoop:
 def _size_obstacles(net: Network) -> list[str]:
     longest_delay: dict[str, int] = defaultdict(int)
     for projection in net.projections:
-        longest_delay[projection.source] = max(longest_delay[projection.source], projection.delay)
+        longest_delay[projection.source] = max(longest_delay[projection.source], projection.longest_delay)
     n_values = sum(population.size * (1 + longest_delay[name]) for name, population in net.populations.items())
     if n_values > MAX_STATE:
         return [f"its neurons and delay lines hold {n_values:,} values, and an agent takes {MAX_STATE:,}"]

@@ -60,6 +60,12 @@ class Command(IntEnum):
     STEP = 5
     RESET = 6
     DISCONNECT = 7
+    # For a board, which takes a packed network.
+    SURVEY = 8
+    STORE = 9
+    OPEN = 10
+    FEED = 11
+    TIMING = 12
     # For an agent that serves an MEA rig.
     DESCRIBE = 16
     ARM = 17

@@ -1,0 +1,126 @@
+"""The targets `qemu` and `qemu:microbit`: a board's firmware under QEMU, reached through pyserial like any other port.
+
+The image is the one that `spikerig firmware` writes. A network that is too big to be sent is built into it.
+"""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Sequence
+
+from spikerig.models.ir.network import Network
+from spikerig.sim.backend import Backend, Link, StepCost, Trace
+from spikerig.sim.signals import Signals
+from spikerig.support.errors import TargetError
+from spikerig.targets.board import emulator, image
+from spikerig.targets.board.boards import Board, find_board, fit
+from spikerig.targets.board.native import Native
+from spikerig.targets.serial import board_driver
+from spikerig.targets.serial.client import Client
+from spikerig.targets.serial.line import Address
+from spikerig.targets.serial.protocol import Command
+
+_TIMEOUT_S = 10.0  # the longest that the firmware grants, since an emulator is slow on a busy machine
+_NANOSECONDS = 1e9  # in a second
+
+
+class Qemu(Backend):
+    """Runs on an emulated `board`, which starts on first use and ends with this object."""
+
+    name = "qemu"
+    kinds = Native.kinds
+    later_fields = Native.later_fields
+
+    def __init__(self, board: str = "stm32f405") -> None:
+        self.board = find_board(board)
+        self._running: EmulatedBoard | None = None
+
+    def missing(self) -> str | None:
+        return emulator.missing() or image.missing()
+
+    def obstacles(self, net: Network) -> list[str]:
+        return list(fit(net, self.board).obstacles)
+
+    def caveats(self, net: Network) -> list[str]:
+        return [f"The {self.board.name} was emulated, which says nothing of a real board's clock or pins."]
+
+    def run(self, net: Network, signals: Signals, record: Sequence[str], voltages: bool) -> Trace:
+        running = self._running
+        if running is None or running.client.lost or board_driver.obstacles(running, net):
+            if running:
+                running.close()
+            running = self._running = self._start(net)
+        try:
+            trace, cost = board_driver.run(running, net, signals, record, voltages)
+        except BaseException:
+            self._running = None
+            running.close()
+            raise
+        if cost:
+            self.step_cost = self._in_instructions(cost).plus(self.step_cost)
+        return trace
+
+    def connect(self, net: Network) -> Link:
+        return _EmulatedLink(net, self._start(net))
+
+    def _start(self, net: Network) -> EmulatedBoard:
+        built_in = None if fit(net, self.board).can_be_sent else net
+        return EmulatedBoard(self.board, image.build(self.board, built_in))
+
+    def _in_instructions(self, cost: StepCost) -> StepCost:
+        per_second = _NANOSECONDS / self.board.qemu_instruction_ns
+        return StepCost(cost.n_steps, cost.total * per_second, cost.longest * per_second, "instructions")
+
+
+class EmulatedBoard:
+    """An emulated `board` that runs the image `flash`, and a session with it over a pseudo-terminal."""
+
+    def __init__(self, board: Board, flash: bytes) -> None:
+        import tty  # which Windows lacks
+
+        board_end, host_end = os.openpty()
+        try:
+            tty.setraw(host_end)
+            self._emulator = emulator.Emulator(board, flash, board_end)
+            try:
+                self.client = Client(Address(os.ttyname(host_end), timeout=_TIMEOUT_S))
+            except BaseException as error:
+                said = self._emulator.messages()
+                self._emulator.close()
+                if isinstance(error, TargetError):
+                    raise TargetError(f"The emulated {board.name} does not answer. {said}".strip()) from None
+                raise
+        finally:
+            os.close(board_end)
+            os.close(host_end)
+        self.target = self.client.target
+        self.max_message = self.client.max_message
+        self.close = weakref.finalize(self, _close, self.client, self._emulator)
+
+    def call(self, command: Command, body: bytes = b"") -> bytes:
+        """Run `command` on the board, and return the body of its reply."""
+        return self.client.call(command, body)
+
+
+class _EmulatedLink(board_driver.BoardLink):
+    """A closed loop with an emulated board of its own."""
+
+    def __init__(self, net: Network, running: EmulatedBoard) -> None:
+        self._running = running
+        try:
+            super().__init__(net, running)
+        except BaseException:
+            running.close()
+            raise
+
+    def close(self) -> None:
+        super().close()
+        self._running.close()
+
+
+def _close(client: Client, running: emulator.Emulator) -> None:
+    try:
+        client.close()
+    finally:
+        running.close()
