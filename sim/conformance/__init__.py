@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 
 from spikerig.models.ir.network import Network
 from spikerig.sim.backend import Backend, Trace, bytes_of, find_backend, installed_backends
-from spikerig.sim.conformance.agreement import AgreementCounter, origin_of
+from spikerig.sim.conformance.agreement import AgreementCounter, as_lengths, origin_of
 from spikerig.sim.conformance.tally import NO_LABEL, Entry, Tally
 from spikerig.sim.conformance.verdicts import Report, Result
 from spikerig.sim.engine import Engine
@@ -41,6 +41,7 @@ def conform(
     against: Peer | Iterable[Peer] = ("lava", "brian2", "nest"),
     *,
     labels: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
     original: Network | None = None,
     min_agreement: float | None = None,
     calibrated: bool = False,
@@ -55,6 +56,7 @@ def conform(
         against: One peer or several: backends, their names, recordings, or `.npz` files.
         labels: Each sample's class. With them, the report gives the accuracy at each stage, by the network's readout
             rule. By the rule "each" they may be (samples, steps), where -1 marks a step with no label.
+        lengths: Each sample's own number of steps, if `inputs` are padded. Its answer is read from those alone.
         original: The float network that `net` was quantised from. With it, the report shows what quantising changed,
             and how often the two networks give the same answer.
         min_agreement: The least share of equal answers with which `net` conforms. It needs `original`.
@@ -87,12 +89,14 @@ def conform(
             notes.append(f"The recording '{name}' is the engine's own, so it says nothing about any other target.")
 
     job = Job(net, inputs, Engine(), "all")
-    classes = None if labels is None else _as_labels(labels, job)
+    lengths = as_lengths(lengths, job)
+    classes = None if labels is None else _as_labels(labels, job, lengths)
     entries = [_entry(name, peer, job) for name, peer in peers]
     tally = Tally(job, entries, original, agreement, voltages, seed)
     samples_at_once = max(PIECE // bytes_of(net, net.populations, True, job.n_steps), 1)
     for first in progress.track(range(0, job.n_samples, samples_at_once), "Comparing"):
-        tally.add(slice(first, first + samples_at_once))
+        samples = slice(first, first + samples_at_once)
+        tally.add(samples, lengths[samples])
 
     if silent := [name for name in net.neurons if name not in tally.active]:
         notes.append(f"Silent on this input, so hardly tested: {', '.join(silent)}.")
@@ -126,14 +130,14 @@ def _open(peer: Peer) -> tuple[str, Backend | Recording]:
     return name, find_backend(name)
 
 
-def _as_labels(labels: ArrayLike, job: Job) -> Array:
-    """Return the labels in the shape of the network's answers. By the rule "each", a sample's holds at every step."""
+def _as_labels(labels: ArrayLike, job: Job, lengths: Array) -> Array:
+    """Return one label for each answer. By the rule "each", a sample's holds at every step."""
     labels = np.asarray(labels)
     classes = np.arange(job.net[job.net.output].size)
     for_each_step = (job.n_samples, job.n_steps)
     answers_each_step = job.net.readout == "each"
     if labels.shape == (job.n_samples,) and np.isin(labels, classes).all():
-        return np.broadcast_to(labels[:, None], for_each_step) if answers_each_step else labels
+        return np.repeat(labels, lengths) if answers_each_step else labels
     if labels.shape != for_each_step or not np.isin(labels, [NO_LABEL, *classes]).all():
         or_by_step = f" Or give one for each step, as {for_each_step}, with -1 for none." if answers_each_step else ""
         raise InputError(f"The labels must be {job.n_samples} class numbers, each from 0 to {classes[-1]}.{or_by_step}")
@@ -141,9 +145,10 @@ def _as_labels(labels: ArrayLike, job: Job) -> Array:
         raise InputError(
             f"Labels for each step need the readout rule 'each', but the network's is '{job.net.readout}'."
         )
-    if (labels == NO_LABEL).all():
+    of_own_steps: Array = labels[np.arange(job.n_steps) < lengths[:, None]]
+    if (of_own_steps == NO_LABEL).all():
         raise InputError("No step of these samples has a label.")
-    return labels
+    return of_own_steps
 
 
 def _entry(name: str, peer: Backend | Recording, job: Job) -> Entry:

@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from spikerig.models.ir.network import Network
 from spikerig.models.ir.readout import READOUTS, scores
@@ -134,12 +135,12 @@ class AgreementCounter:
         self._squared_error = 0.0
         self._squared_scores = 0.0
 
-    def add(self, float_output: Array, integer_output: Array) -> None:
-        """Count some samples, given what each network's output emitted, as (samples, steps, *shape)."""
-        float_scores = scores(float_output, self._net.readout).astype(float)
-        integer_scores = scores(integer_output, self._net.readout).astype(float)
+    def add(self, float_output: Array, integer_output: Array, lengths: Array) -> None:
+        """Count some samples of the given `lengths`, from what each output emitted, as (samples, steps, *shape)."""
+        float_scores = scores_by_answer(float_output, self._net.readout, lengths)
+        integer_scores = scores_by_answer(integer_output, self._net.readout, lengths)
         float_answers = float_scores.argmax(axis=-1)
-        self._samples += len(float_answers)
+        self._samples += len(lengths)
         self._answers += float_answers.size
         self._same += int((float_answers == integer_scores.argmax(axis=-1)).sum())
         self._undecided += int((np.ptp(float_scores, axis=-1) == 0).sum())
@@ -171,6 +172,7 @@ def agreement(
     integer_net: Network,
     x: Inputs | None = None,
     *,
+    lengths: ArrayLike | None = None,
     minimum: float | None = None,
     calibrated: bool = False,
     seed: int = 0,
@@ -181,6 +183,7 @@ def agreement(
         float_net: The network before quantising.
         integer_net: The network after it.
         x: Samples, as for `spikerig.run`. Without any, some are drawn from the input's range, and the result says so.
+        lengths: Each sample's own number of steps, if `x` is padded. The steps after those do not count.
         minimum: The least share that passes, from 0 to 1. With it, the result's `passed` can be false.
         calibrated: Whether the quantiser was calibrated on `x`. The result then says so.
         seed: Fixes the samples that are drawn.
@@ -193,12 +196,34 @@ def agreement(
     if x is None:
         x = random_inputs(integer_net, _RANDOM_SAMPLES, seed)
     job = Job(integer_net, x)
+    own_lengths = as_lengths(lengths, job)
     sample_bytes = bytes_of(float_net, [*float_net.inputs, float_net.output], voltages=False, n_steps=job.n_steps)
     samples_at_once = max(PIECE // sample_bytes, 1)
     for first in progress.track(range(0, job.n_samples, samples_at_once), "Comparing with the float network"):
-        inputs = {name: values[first : first + samples_at_once] for name, values in job.inputs.items()}
-        counter.add(_output(float_net, inputs), _output(integer_net, inputs))
+        samples = slice(first, first + samples_at_once)
+        inputs = {name: values[samples] for name, values in job.inputs.items()}
+        counter.add(_output(float_net, inputs), _output(integer_net, inputs), own_lengths[samples])
     return counter.result()
+
+
+def scores_by_answer(output: Array, readout: str, lengths: Array) -> Array:
+    """Return the scores behind each answer, as (answers, neurons). A sample counts only up to its own length.
+
+    By the rule "each", every step has a row, and the samples follow each other.
+    """
+    by_sample = [scores(sample[None, :length], readout) for sample, length in zip(output, lengths, strict=True)]
+    return np.concatenate([each.reshape(-1, each.shape[-1]) for each in by_sample], dtype=float)
+
+
+def as_lengths(lengths: ArrayLike | None, job: Job) -> Array:
+    """Return each sample's number of steps, which by default is all that the job has."""
+    if lengths is None:
+        return np.full(job.n_samples, job.n_steps)
+    lengths = np.asarray(lengths)
+    is_one_for_each = lengths.shape == (job.n_samples,) and lengths.dtype.kind in "iu"
+    if not is_one_for_each or lengths.min() < 1 or lengths.max() > job.n_steps:
+        raise InputError(f"The lengths must be {job.n_samples} whole numbers of steps, each from 1 to {job.n_steps}.")
+    return lengths
 
 
 def origin_of(x: Inputs | None, calibrated: bool) -> MeasuredOn:

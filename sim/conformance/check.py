@@ -19,7 +19,6 @@ from functools import cached_property
 import numpy as np
 
 from spikerig.models.ir.network import Network
-from spikerig.models.ir.readout import answers
 from spikerig.sim import signals
 from spikerig.sim.backend import Backend, Trace, run, unlearned
 from spikerig.sim.conformance import sampling
@@ -53,7 +52,7 @@ class Check:
     Attributes:
         on_engine: The engine's recording of every population.
         known: What every population emitted on the engine, the input populations included.
-        predictions: The classes that each peer answered, if it ran freely.
+        outputs: What each peer's output population emitted, if it ran freely.
         excerpts: The first few samples' spikes, by peer, for the report's rasters. The engine's are under "".
     """
 
@@ -68,7 +67,7 @@ class Check:
         # To record voltages the engine leaves its fastest path, so the spikes come from a run without them.
         self.on_engine = run(net, inputs, Engine(), "all")
         self.known = self.signals | dict(self.on_engine)
-        self.predictions: dict[str, Array] = {}
+        self.outputs: dict[str, Array] = {}
         self.excerpts = {"": self._excerpt(self.known)}
 
     def compare(self, name: str, peer: Backend | Trace, diagnoses: bool) -> Result:
@@ -158,7 +157,7 @@ class Check:
         return Comparison(self.net, Trace(self.known, expected_voltages, self.on_engine.weights))
 
     def _add_whole(self, name: str, comparison: Comparison, given: Trace) -> Trace:
-        """Compare a peer's free run, and keep its predictions. Return its trace with "output" renamed by `_renamed`."""
+        """Compare a peer's free run, and keep its output. Return its trace with "output" renamed by `_renamed`."""
         output = self.net.output
         trace = given._replace(activity=_renamed(given.activity, output), voltages=_renamed(given.voltages, output))
         _check_names(self.net, trace)
@@ -166,7 +165,7 @@ class Check:
         comparison.add(Trace(_duplicate(given.activity, output), _duplicate(given.voltages, output)))
         self.excerpts[name] = self._excerpt(trace.activity)
         if output in trace.activity:
-            self.predictions[name] = answers(trace.activity[output], self.net.readout)
+            self.outputs[name] = trace.activity[output]
         return trace
 
     def _excerpt(self, activity: Signals) -> Signals:

@@ -11,9 +11,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from spikerig.models.ir.network import Network
-from spikerig.models.ir.readout import answers
 from spikerig.sim.backend import Backend, Trace, run
-from spikerig.sim.conformance.agreement import AgreementCounter
+from spikerig.sim.conformance.agreement import AgreementCounter, scores_by_answer
 from spikerig.sim.conformance.check import Check
 from spikerig.sim.conformance.losses import QuantizationLosses
 from spikerig.sim.conformance.verdicts import Loss, Result, Score
@@ -77,18 +76,25 @@ class Tally:
         self._original_predictions: list[Array] = []
         self._engine_predictions: list[Array] = []
 
-    def add(self, samples: slice) -> None:
-        """Run some samples on the engine, and on every peer that has not dropped out."""
+    def add(self, samples: slice, lengths: Array) -> None:
+        """Run some samples on the engine, and on every peer that has not dropped out.
+
+        Spikes are compared at all steps, but each sample's answer is read from the first `lengths` of them.
+        """
         net = self.job.net
+
+        def answers(output: Array) -> Array:
+            return np.asarray(scores_by_answer(output, net.readout, lengths).argmax(axis=1))
+
         inputs = {name: x[samples] for name, x in self.job.inputs.items()}
         check = Check(net, inputs, self.voltages, self.seed)
         self.active |= {name for name in net.neurons if check.known[name].any()}
-        self._engine_predictions.append(check.on_engine.predictions)
+        self._engine_predictions.append(answers(check.on_engine.output))
         if self._losses and self._agreement:
             before = run(self._losses.original, inputs, Engine(), record="all")
             self._losses.add(dict(before), check.known)
-            self._original_predictions.append(answers(before.output, net.readout))
-            self._agreement.add(before.output, check.on_engine.output)
+            self._original_predictions.append(answers(before.output))
+            self._agreement.add(before.output, check.on_engine.output, lengths)
 
         for entry in self.entries:
             if entry.result.verdict in _DROPPED_OUT:
@@ -96,12 +102,15 @@ class Tally:
             peer = entry.peer if isinstance(entry.peer, Backend) else entry.peer.of(samples)
             result = check.compare(entry.name, peer, diagnoses=entry.result.first_mismatch is None)
             entry.result = _joined(entry.result, result, samples.start)
-            if entry.name in check.predictions:
-                entry.predictions.append(check.predictions.pop(entry.name))
+            if entry.name in check.outputs:
+                entry.predictions.append(answers(check.outputs.pop(entry.name)))
         self.excerpts = self.excerpts or check.excerpts
 
     def scores(self, labels: Array) -> list[Score]:
-        """Score each stage that has answered for every sample: the float network, the engine, and then the peers."""
+        """Score each stage that has answered for every sample: the float network, the engine, and then the peers.
+
+        `labels` has one class for each answer, in the order of `scores_by_answer`.
+        """
         stages = [
             ("float", self._original_predictions),
             ("quantised" if self.job.net.integer else "float", self._engine_predictions),

@@ -22,16 +22,20 @@ def for_lava(rng):
     return fuzzing.maybe_quantised(random_network(int(rng.integers(2**32)), stock_lava=True), rng)
 
 
+def temporal_for_lava(rng):
+    return fuzzing.temporal(rng, stock_lava=True)
+
+
 def plastic_on_chip(rng):
     return fuzzing.plastic(rng, on_chip=True)
 
 
 # The families that each backend takes turns on. Only Lava has the chip's rule of learning.
 FAMILIES = {
-    "brian2": [*[fuzzing.mixed] * 7, fuzzing.gates, fuzzing.residual, fuzzing.plastic],
-    "nest": [*[fuzzing.mixed] * 7, fuzzing.gates, fuzzing.residual, fuzzing.plastic],
-    "onnx": [*[fuzzing.mixed] * 8, fuzzing.gates, fuzzing.residual],
-    "lava": [*[for_lava] * 4, plastic_on_chip],
+    "brian2": [*[fuzzing.mixed, fuzzing.temporal] * 4, fuzzing.gates, fuzzing.residual, fuzzing.plastic],
+    "nest": [*[fuzzing.mixed, fuzzing.temporal] * 4, fuzzing.gates, fuzzing.residual, fuzzing.plastic],
+    "onnx": [*[fuzzing.mixed, fuzzing.temporal] * 4, fuzzing.gates, fuzzing.residual],
+    "lava": [*[for_lava] * 3, temporal_for_lava, plastic_on_chip, temporal_for_lava],
 }
 
 
@@ -47,6 +51,7 @@ def test_every_backend_agrees_with_the_engine(name, needs):
     n_networks = max(N_NETWORKS // 10, 6) if name == "lava" else N_NETWORKS
     verdicts = Counter()
     n_learned = 0
+    later_parts = set()
     for seed in range(10 * n_networks):
         rng = np.random.default_rng(seed)
         net = FAMILIES[name][verdicts.total() % len(FAMILIES[name])](rng)
@@ -56,10 +61,12 @@ def test_every_backend_agrees_with_the_engine(name, needs):
         assert result.passed, f"seed {seed}: {result}"
         verdicts[f"{'integer' if net.integer else 'float'} {result.verdict}"] += 1
         n_learned += 1 if result.weights_compared else 0
+        later_parts |= fuzzing.later_parts(net)
         if verdicts.total() == n_networks:
             break
     assert verdicts.total() == n_networks
     assert n_learned or name == "onnx"
+    assert later_parts == {"Integrator", "Delayed", "reset_delay", "start_voltage"} or name == "lava"
     print(f"\n{name}: {dict(verdicts)}, of which {n_learned} learn")
 
 
@@ -140,6 +147,7 @@ def assert_same(actual, expected, context):
     ("family", "oracle", "paths"),
     [
         pytest.param(fuzzing.mixed, "brian2", LAYERS, id="mixed"),
+        pytest.param(fuzzing.temporal, "brian2", set(), id="temporal"),
         pytest.param(fuzzing.residual, "onnx", STACK | {"join", "scale", "pool"}, id="residual"),
         pytest.param(fuzzing.recurrent, "brian2", CYCLES, id="recurrent"),
         pytest.param(fuzzing.gates, "brian2", {"skipping quiet steps"}, id="gates"),
