@@ -29,6 +29,7 @@ class Chip:
     Attributes:
         name: What the `--chip` option calls it.
         graded_spikes: Whether a spike can carry a value.
+        programmable_neurons: Whether it has other neurons than the LIF that resets to zero.
         cores: The number of cores on one chip.
         neurons: The most neurons on one core.
         memory: The bytes of memory of one core.
@@ -38,6 +39,7 @@ class Chip:
 
     name: str
     graded_spikes: bool
+    programmable_neurons: bool
     cores: int
     neurons: int
     memory: int
@@ -47,10 +49,24 @@ class Chip:
 
 CHIPS = {
     "loihi1": Chip(
-        "loihi1", graded_spikes=False, cores=128, neurons=1024, memory=128 * 1024, neuron_bytes=0, axons=4096
+        "loihi1",
+        graded_spikes=False,
+        programmable_neurons=False,
+        cores=128,
+        neurons=1024,
+        memory=128 * 1024,
+        neuron_bytes=0,
+        axons=4096,
     ),
     "loihi2": Chip(
-        "loihi2", graded_spikes=True, cores=128, neurons=8192, memory=192 * 1024, neuron_bytes=8, axons=None
+        "loihi2",
+        graded_spikes=True,
+        programmable_neurons=True,
+        cores=128,
+        neurons=8192,
+        memory=192 * 1024,
+        neuron_bytes=8,
+        axons=None,
     ),
 }
 

@@ -21,8 +21,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from spikerig.models.ir.network import Network
-from spikerig.models.ir.projections import Conv, Dense, Projection
+from spikerig.models.ir.projections import Conv, Projection
 from spikerig.models.quantization import quantize_uniformly, rounding
+from spikerig.models.quantization.compensation import Correlations, shares_inputs
 from spikerig.sim.backend import run
 from spikerig.sim.signals import encode
 from spikerig.support.arrays import Array
@@ -161,10 +162,10 @@ class LayerTuner:
         """Return the rounded weights, and the mean drive that each neuron loses by them."""
         return self._correlations[projection].round(_effective_weight(projection), clip, self._weight_max)
 
-    def _measure_correlations(self, samples: Array) -> dict[Projection, rounding.Correlations]:
+    def _measure_correlations(self, samples: Array) -> dict[Projection, Correlations]:
         net = self.net
         incoming = [projection for name in self._layer_weights for projection in net.incoming[name]]
-        projections = [projection for projection in incoming if _can_compensate(projection)]
+        projections = [projection for projection in incoming if shares_inputs(projection)]
 
         first_input = next(iter(encode(net, samples[:1]).values()))
         n_steps = first_input.shape[1]
@@ -174,7 +175,7 @@ class LayerTuner:
 
         sources = {projection.source for projection in projections}
         activity = encode(net, samples) | dict(run(net, samples, record=sources & net.neurons.keys()))
-        return {each: rounding.Correlations.measure(each, activity[each.source]) for each in projections}
+        return {each: Correlations.measure(each, activity[each.source]) for each in projections}
 
 
 def _weights_to_round(net: Network) -> dict[str, Array]:
@@ -193,11 +194,3 @@ def _weights_to_round(net: Network) -> dict[str, Array]:
 def _effective_weight(projection: Projection) -> Array:
     weight: Array = projection.weight * 2.0**projection.exponent
     return weight
-
-
-def _can_compensate(projection: Projection) -> bool:
-    """Compensated rounding needs every neuron to see the same sources, and their covariance to fit in memory."""
-    is_ungrouped_conv = isinstance(projection, Conv) and projection.groups == 1
-    if not (isinstance(projection, Dense) or is_ungrouped_conv):
-        return False
-    return bool(projection.weight[0].size <= rounding.MAX_FAN_IN)

@@ -12,12 +12,13 @@ one step to the next. A parameter's *grid* is the set of values that the chip ca
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from spikerig.models.chips import DECAY_UNIT
+from spikerig.models.chips import DECAY_UNIT, Chip
 from spikerig.models.neurons.bounds import DriveBounds, Range
 from spikerig.support.arrays import Array
 
@@ -37,6 +38,27 @@ class Threshold(NamedTuple):
 
     values: Array
     inclusive: bool
+
+
+class Filter(NamedTuple):
+    """A value that keeps the share `decay` of itself at each step, and gains its input and `bias`."""
+
+    decay: Array
+    bias: Array
+
+
+class Feedback(NamedTuple):
+    """A synapse from each neuron to itself, with a weight in integer units that is a multiple of 64."""
+
+    weight: Array
+    delay: int
+
+
+class Deployed(NamedTuple):
+    """Rounded neurons as the integer network holds them, with the synapses that they then need."""
+
+    neurons: Neuron
+    feedback: Sequence[Feedback] = ()
 
 
 class DriveEstimate(NamedTuple):
@@ -83,9 +105,6 @@ class IntegerForm(ABC, Generic[Kind]):
     weight_exponent: ClassVar[int] = 0
     # What to tell the user if the neurons are ruined because their `sum_range` forced a low gain.
     overflow_advice: ClassVar[str] = "Its worst-case sum must fit the chip's registers: lower its largest weights."
-
-    # Whether a gain above what the weights need is worth its room, because it makes the neurons themselves more exact.
-    gains_from_room: ClassVar[bool] = False
     # Whether the neurons emit a value with a memory, which needs so many bits that its weights cannot be shifted left.
     is_filter: ClassVar[bool] = False
 
@@ -113,6 +132,36 @@ class IntegerForm(ABC, Generic[Kind]):
         If `divisor` is None, tell whether the values are plain sums of weights, with no bias, no leak, and a
         reset only to zero.
         """
+
+    @property
+    def gains_from_room(self) -> bool:
+        """Whether a gain above what the weights need is worth its room, since it makes the neurons more exact."""
+        return self.is_filter
+
+    @property
+    def keeps_errors(self) -> bool:
+        """Whether an error in the drive outlasts a spike, as it does where no reset wipes the voltage."""
+        return False
+
+    def with_zero_reset(self) -> Self:
+        """Return float neurons that give the same spikes, with a reset to zero if a shift of the voltage does that."""
+        return self
+
+    def as_filter(self) -> Filter | None:
+        """Return the filter that these float neurons amount to, if they do."""
+        return None
+
+    def with_input_filter(self, input_filter: Filter) -> Self | None:
+        """Return these float neurons with a filter on their drive, or None if they have no room for one."""
+        return None
+
+    def stock_forms(self, chip: Chip) -> Sequence[Self]:
+        """List the forms in which the chip's stock neurons can run these float ones, with the plainest first."""
+        return [self]
+
+    def deployed(self) -> Deployed:
+        """Return these rounded neurons as the integer network holds them."""
+        return Deployed(self.neurons)
 
     def as_source(self) -> IntegerForm[Kind]:
         """Return the form to use if these neurons drive others."""

@@ -18,6 +18,7 @@ from spikerig.models.neurons.bounds import DriveBounds, Range, check_width
 from spikerig.models.neurons.integer_form import (
     DriveEstimate,
     ErrorEstimate,
+    Filter,
     IntegerForm,
     decay_error,
     is_multiple,
@@ -32,6 +33,7 @@ from spikerig.models.neurons.membrane import (
     check_integer_parameters,
     current_bounds,
     fields_on_decay_grid,
+    fields_with_filter,
     largest_terms,
     rounded_fields,
     steady_bias,
@@ -140,10 +142,31 @@ class IntegratorForm(IntegerForm[Integrator]):
     def is_memoryless(self) -> bool:
         return not (self.neurons.voltage_decay.any() or self.neurons.current_decay.any())
 
+    @property
+    def keeps_errors(self) -> bool:
+        return True
+
     def holds_only_multiples(self, divisor: float | None) -> bool:
         units = self.neurons
         leaks = units.current_decay.any() or not np.isin(units.voltage_decay, (0, 1)).all()
         return not leaks and all(is_multiple(units.parameters[name], divisor) for name in self.registers)
+
+    def as_filter(self) -> Filter | None:
+        """Units with one leaky memory, in the voltage or in the current, are a filter if they start from zero."""
+        units = self.neurons
+        if type(units) is not Integrator or units.start_voltage.any():
+            return None
+        if not units.current_decay.any():
+            found = Filter(units.voltage_decay, units.current_bias + units.voltage_bias)
+        elif not units.voltage_decay.any() and not units.voltage_bias.any():
+            found = Filter(units.current_decay, units.current_bias)
+        else:
+            return None
+        return found if (nearest_decay(found.decay) < 1).all() else None
+
+    def with_input_filter(self, input_filter: Filter) -> Self | None:
+        fields = fields_with_filter(self.neurons, input_filter)
+        return self.with_fields(**fields) if fields and type(self.neurons) is Integrator else None
 
     def as_source(self) -> FilterForm:
         return FilterForm(self.neurons)
@@ -216,7 +239,6 @@ class FilterForm(IntegratorForm):
 
     weight_exponent: ClassVar[int] = 0
     current_unit: ClassVar[int] = 1
-    gains_from_room: ClassVar[bool] = True
     is_filter: ClassVar[bool] = True
     overflow_advice: ClassVar[str] = (
         "Its worst-case voltage, times the weights out of it, must fit in 24 bits: lower its decays."

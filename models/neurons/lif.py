@@ -6,22 +6,27 @@ voltage. In quantising, the *gain* is the number of integer units in one float u
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import ClassVar, Literal, Self
 
 import numpy as np
 
-from spikerig.models.chips import ACTIVATION_UNIT, BIAS_MAX, DECAY_UNIT, STATE_MAX, WEIGHT_EXPONENT
+from spikerig.models.chips import ACTIVATION_UNIT, BIAS_MAX, DECAY_UNIT, STATE_MAX, WEIGHT_EXPONENT, Chip
+from spikerig.models.neurons import subtraction
 from spikerig.models.neurons.base import Neuron, State
 from spikerig.models.neurons.bounds import DriveBounds, Range, check_width
 from spikerig.models.neurons.integer_form import (
     TINY,
+    Deployed,
     DriveEstimate,
     ErrorEstimate,
+    Filter,
     IntegerForm,
     Threshold,
     decay_error,
     is_multiple,
+    nearest_decay,
     relative_error,
     steady_sum,
 )
@@ -31,6 +36,7 @@ from spikerig.models.neurons.membrane import (
     check_integer_parameters,
     current_bounds,
     fields_on_decay_grid,
+    fields_with_filter,
     largest_terms,
     rounded_fields,
     steady_bias,
@@ -159,11 +165,15 @@ class LIF(Neuron):
         return bool(max(highest, -lowest) < DECAY_UNIT)
 
 
+@dataclass(frozen=True)
 class LIFForm(IntegerForm[LIF]):
     """How LIF neurons are quantised for Loihi.
 
     Decays are multiples of 1/4096. The threshold and the current's bias are multiples of 64. The voltage's bias is a
     13-bit mantissa with an exponent.
+
+    Attributes:
+        rewrite: What replaces a reset by subtraction once the neurons are rounded, if anything does.
     """
 
     weight_exponent: ClassVar[int] = WEIGHT_EXPONENT
@@ -171,9 +181,14 @@ class LIFForm(IntegerForm[LIF]):
         "Its worst-case current must fit in 24 bits: lower its largest weights or its current_decay."
     )
 
+    rewrite: Callable[[LIF], Deployed] | None = None
+
     @property
     def registers(self) -> dict[str, int]:
         half = STATE_MAX // 2  # a voltage must be able to pass the threshold without saturating
+        if self.rewrite:
+            shared = BIAS_MAX // 2  # a rewrite adds the threshold or the start to the voltage's bias
+            return {"threshold": shared, "start_voltage": shared, "voltage_bias": shared, "current_bias": half}
         return {
             "threshold": half,
             "reset_voltage": half,
@@ -200,18 +215,72 @@ class LIFForm(IntegerForm[LIF]):
         resets_to_multiple = lif.reset == "value" and is_multiple(lif.reset_voltage, divisor)
         return has_whole_biases and resets_to_multiple and is_multiple(lif.start_voltage, divisor) and not leaks
 
+    @property
+    def gains_from_room(self) -> bool:
+        return self.rewrite is not None
+
+    @property
+    def keeps_errors(self) -> bool:
+        return self.neurons.reset == "subtract"
+
+    def with_zero_reset(self) -> Self:
+        """Neurons that start from zero stay as they are, since the shift would give them a start voltage instead."""
+        lif = self.neurons
+        if type(lif) is not LIF or not (lif.start_voltage.any() and lif.reset_voltage.any()):
+            return self
+        return self.with_fields(
+            threshold=lif.threshold - lif.reset_voltage,
+            start_voltage=lif.start_voltage - lif.reset_voltage,
+            voltage_bias=lif.voltage_bias - (1 - lif.voltage_decay) * lif.reset_voltage,
+            reset_voltage=0,
+        )
+
+    def with_input_filter(self, input_filter: Filter) -> Self | None:
+        fields = fields_with_filter(self.neurons, input_filter)
+        return self.with_fields(**fields) if fields and type(self.neurons) is LIF else None
+
+    def stock_forms(self, chip: Chip) -> Sequence[Self]:
+        lif = self.neurons
+        if type(lif) is not LIF or lif.reset != "subtract" or lif.refractory or (lif.threshold <= 0).any():
+            return [self]
+        has_current = nearest_decay(lif.current_decay).any()
+        leaks = nearest_decay(lif.voltage_decay) < 1
+        forms = []
+        if leaks.all() and not has_current:
+            forms.append(replace(self, rewrite=subtraction.with_membrane_in_current))
+        if chip.programmable_neurons:
+            # Lava's ATRLIF subtracts from a voltage with no current before it, but only a multiple of 64.
+            takes_threshold = not leaks.any() or (lif.reset_delay and not lif.inclusive)
+            runs_as_it_is = takes_threshold and not has_current
+            forms.append(self if runs_as_it_is else replace(self, rewrite=subtraction.with_threshold_of_zero))
+        return forms
+
+    def deployed(self) -> Deployed:
+        return self.rewrite(self.neurons) if self.rewrite else super().deployed()
+
+    def held_range(self, drive: DriveBounds, n_steps: int | None) -> Range:
+        neurons, all_feedback = self.deployed()
+        for feedback in all_feedback:
+            drive = DriveBounds(drive.low + np.minimum(feedback.weight, 0), drive.high + np.maximum(feedback.weight, 0))
+        return neurons.sum_range(drive)
+
     def on_decay_grid(self) -> Self:
         return self.with_fields(**fields_on_decay_grid(self.neurons))
 
     def rounded(self, gain: float, nearest_threshold: bool) -> Self:
         lif = self.neurons
-        return self.with_fields(
-            **rounded_fields(lif, gain),
-            threshold=_round_threshold(lif, gain, nearest_threshold),
-            inclusive=False,
-            reset_voltage=np.rint(lif.reset_voltage * gain),
-            gain=gain,
-        )
+        fields = rounded_fields(lif, gain)
+        threshold = _round_threshold(lif, gain, nearest_threshold)
+        if lif.reset == "subtract" and lif.inclusive and not nearest_threshold:
+            # A tie must fire, but a lower threshold would also take less off the voltage. Without a leak, a start
+            # that is 1 higher breaks every tie. With one, the threshold moves as little as it can.
+            if (lif.voltage_decay == 1).all():
+                threshold = _round_threshold(replace(lif, inclusive=False), gain, nearest=False)
+                fields["start_voltage"] = fields["start_voltage"] + 1
+            else:
+                threshold = np.rint(lif.threshold * gain) - 1
+        reset_voltage = np.rint(lif.reset_voltage * gain)
+        return self.with_fields(**fields, threshold=threshold, inclusive=False, reset_voltage=reset_voltage, gain=gain)
 
     def finished(self, sum_range: Range) -> Self:
         """Raise a voltage decay of 0 to the chip's least, 1/4096, unless truncation makes the two act alike."""
@@ -229,6 +298,9 @@ class LIFForm(IntegerForm[LIF]):
         scale = _error_scale(before, drive, n_steps)
         ordinary_scale = _error_scale(before, ordinary_drive, n_steps)
         parameter_error = _parameter_error(before, after, drive, scale, exact_threshold, n_steps)
+        if rounded.rewrite:
+            share_of_reset = subtraction.amount_error(after, rounded.deployed()) / np.maximum(after.threshold, 1)
+            parameter_error = np.hypot(parameter_error, share_of_reset * scale)
         voltage_decay_error = decay_error(before.voltage_decay, after.voltage_decay, n_steps)
         current_decay_error = decay_error(before.current_decay, after.current_decay, n_steps)
         return ErrorEstimate(
@@ -241,9 +313,6 @@ class LIFForm(IntegerForm[LIF]):
 
 def _round_threshold(lif: LIF, gain: float, nearest: bool) -> Array:
     """Return the integer threshold. The chip tests '>', so a neuron that tests '>=' needs a slightly lower one."""
-    if lif.reset == "subtract" and lif.inclusive:
-        # The threshold is also the amount that is subtracted, so it moves as little as it can.
-        return np.asarray(np.rint(lif.threshold * gain) - 1)
     units = lif.threshold * gain / ACTIVATION_UNIT
     if nearest:
         return np.asarray(np.rint(units) * ACTIVATION_UNIT)

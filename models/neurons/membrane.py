@@ -13,7 +13,7 @@ import numpy as np
 from spikerig.models.chips import ACTIVATION_UNIT, DECAY_UNIT, STATE_MAX, split_bias
 from spikerig.models.neurons.base import State
 from spikerig.models.neurons.bounds import DriveBounds, check_whole, check_width
-from spikerig.models.neurons.integer_form import nearest_decay, steady_sum
+from spikerig.models.neurons.integer_form import Filter, nearest_decay, steady_sum
 from spikerig.support.arrays import Array, Parameter, is_whole
 from spikerig.support.errors import InputError
 
@@ -84,6 +84,17 @@ def check_integer_parameters(neurons: Membrane, name: str) -> None:
         elif not is_whole(values * DECAY_UNIT):
             raise InputError(f"The {key} of '{name}' must be a multiple of 1/4096 in an integer network.")
     check_width(f"The start_voltage of '{name}'", float(np.abs(neurons.start_voltage).max()))
+
+
+def fields_with_filter(neurons: Membrane, input_filter: Filter) -> dict[str, Array] | None:
+    """Make the current act as a filter on the drive, or return None if it has a memory already."""
+    if neurons.current_decay.any():
+        return None
+    return {
+        "current_decay": input_filter.decay,
+        "current_bias": input_filter.bias,
+        "voltage_bias": neurons.voltage_bias + neurons.current_bias,
+    }
 
 
 def fields_on_decay_grid(neurons: Membrane) -> dict[str, Array]:

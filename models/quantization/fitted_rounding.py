@@ -43,22 +43,24 @@ class FittedRounding(UniformRounding):
         layer: The float layer.
         keep_sums: Whether to clip each projection at the limit with the least squared error, and to round so that
             the sum of each neuron's weights is kept. Weights with a common divisor are exact, and need neither.
+        narrowing: How far `keep_sums` moves each limit, from 0 for not at all to 1 for the least squared error.
     """
 
-    def __init__(self, layer: Layer, keep_sums: bool = False) -> None:
+    def __init__(self, layer: Layer, keep_sums: bool = False, narrowing: float = 1.0) -> None:
         super().__init__(layer)
         self.keep_sums = keep_sums and not self.divisor
         self.spare_bits = MAX_BITS - layer.bits
         self.max_shift += self.spare_bits
         self.largest_exponent = self.least_exponent + self.max_shift
         if self.keep_sums:
-            self._clip_for_least_error()
+            self._clip_for_least_error(narrowing)
 
-    def _clip_for_least_error(self) -> None:
+    def _clip_for_least_error(self, narrowing: float) -> None:
         for projection in self.layer.incoming:
             if self.clips[projection] and not isinstance(projection, STDP):
                 nonzero = projection.weight[projection.weight != 0]
                 clip = least_squares_clip(nonzero, self.layer.weight_max)
+                clip *= (largest_magnitude(nonzero) / clip) ** (1 - narrowing)
                 self.clips[projection] = clip * self.layer.unit_drive(projection)
 
     def _gain_for_weights(self) -> float:

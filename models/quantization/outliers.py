@@ -14,7 +14,7 @@ import numpy as np
 from spikerig.models.ir.delays import Delayed
 from spikerig.models.ir.plasticity import STDP
 from spikerig.models.ir.projections import Conv, Dense, OneToOne, Projection, Sparse
-from spikerig.models.quantization.layer import Layer
+from spikerig.models.quantization.layer import Layer, Origin
 from spikerig.models.quantization.rounding import largest_magnitude, thinned
 from spikerig.support.arrays import Array, Shape, per_neuron
 
@@ -48,7 +48,8 @@ def split_outliers(layer: Layer) -> Layer:
     """
     incoming: list[Projection] = []
     outliers: list[Projection] = []
-    for projection in layer.incoming:
+    origins: list[Origin] = []
+    for index, projection in enumerate(layer.incoming):
         sizes = np.abs(projection.weight.astype(float))
         is_outlier = sizes > _fence(projection)
         if isinstance(projection, STDP) or not is_outlier.any():
@@ -61,10 +62,11 @@ def split_outliers(layer: Layer) -> Layer:
             least_size = sizes[remaining].max() / 2 ** (layer.bits // 2)
             group = remaining & (sizes > least_size)
             outliers.append(_dense_to_sparse(_keep_only(projection, group)))
+            origins.append(Origin(index, group))
             remaining = remaining & ~group
     if not outliers:
         return layer
-    return replace(layer, incoming=incoming, outliers=outliers)
+    return replace(layer, incoming=incoming, outliers=outliers, origins=origins)
 
 
 def rescale_neurons(layer: Layer) -> Layer:
@@ -96,6 +98,11 @@ def rescale_neurons(layer: Layer) -> Layer:
         for projection in layer.incoming
     ]
     return replace(layer, form=form, incoming=incoming)
+
+
+def has_shared_weights(projection: Projection) -> bool:
+    """Tell whether the neurons of a channel share the projection's weights, as they do a convolution's."""
+    return isinstance(projection, Conv)
 
 
 def for_each_weight(projection: Projection, values: Array, target: Shape) -> Array:

@@ -2,14 +2,16 @@
 
 Each population gets a *gain*: the number of integer units in one float unit. A population that emits values passes its
 gain on, so it is rounded before the populations that it drives. A spike is 1 in either network.
-A *layer* is a population with its incoming projections, and a *port* is an input population.
+A *layer* is a population with its incoming projections, and a *port* is an input population. A *filter* is an
+integrator that drives other neurons.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
+from typing import Any
 
 import numpy as np
 
@@ -20,10 +22,19 @@ from spikerig.models.ir.ranges import output_range
 from spikerig.models.neurons import Neuron, Population
 from spikerig.models.neurons.bounds import Range
 from spikerig.models.neurons.input import IntegerInput
+from spikerig.models.neurons.integer_form import IntegerForm
 from spikerig.models.quantization.fitted_rounding import FittedRounding
 from spikerig.models.quantization.layer import MAX_BITS, Layer, RoundedLayer
 from spikerig.models.quantization.outliers import rescale_neurons, split_outliers
-from spikerig.models.quantization.remedies import check_chosen_grid, check_some_weight_is_left, round_with_remedies
+from spikerig.models.quantization.remedies import (
+    check_chosen_grid,
+    check_error,
+    check_some_weight_is_left,
+    round_uniformly,
+    round_with_remedies,
+)
+from spikerig.models.quantization.rewrites import fold_filters, shift_resets_to_zero
+from spikerig.models.quantization.rounding_error import estimate_error
 from spikerig.models.quantization.uniform_rounding import UniformRounding
 from spikerig.support.arrays import as_count
 from spikerig.support.errors import InputError, UnsupportedError, check_choice
@@ -35,7 +46,7 @@ _SPREADS_IN_RANGE = 4  # the typical size of an input's values is taken to be a 
 # How large an emitted value may get in integer units, so that the sums that it enters still fit in 24 bits.
 _VALUE_LIMIT_FOR_EQUAL_WEIGHTS = 2**13
 _VALUE_LIMIT = 2**9
-_FILTER_LIMIT = 2**14
+_FILTER_LIMITS = (2**14, 2**12, 2**16, 2**18)  # the same for filters. The first is used where there is no search.
 _DYNAMICS = ("step", "at_rest", "encode")  # the methods that say what a population computes
 
 
@@ -47,24 +58,8 @@ def quantize(
     input_bits: int | None = None,
     clip: Mapping[str, float] | None = None,
 ) -> Network:
-    """Return the integer network that runs `net` on a chip. A layer's outliers may move to further projections.
-
-    Args:
-        net: A float network.
-        chip: "loihi2", or "loihi1", which sends only spikes.
-        bits: The width of a signed weight, from 2 to 8.
-        input_bits: An input of values is rounded to `2**input_bits` levels. More levels leave less room for the first
-            layer's weights, so by default the two errors are balanced.
-        clip: For any population, by name, the float weight that maps to the largest integer one. Each weight into
-            that population is then clipped there, and rounded to the nearest integer.
-
-    Raises:
-        UnsupportedError: Rounding would ruin a layer, or a population's kind has no integer form. The message names it.
-
-    Example:
-        >>> on_chip = quantize(net, bits=4, clip={"hidden": 0.5})
-    """
-    return _Quantizer(net, chip, bits, input_bits, clip, uniform=False).integer_network()
+    """Return the integer network that runs `net` on a chip. This is `spikerig.quantize` without samples."""
+    return Quantizer(net, chip, bits, input_bits, clip).integer_network()
 
 
 def quantize_uniformly(net: Network, bits: int, input_bits: int | None, clip: Mapping[str, float] | None) -> Network:
@@ -73,7 +68,7 @@ def quantize_uniformly(net: Network, bits: int, input_bits: int | None, clip: Ma
     This is the rounding that a torch model can mirror. It does not look for ruined layers, so it is for callers that
     score the result on data. The arguments are those of `quantize`.
     """
-    return _Quantizer(net, "loihi2", bits, input_bits, clip, uniform=True).integer_network()
+    return Quantizer(net, "loihi2", bits, input_bits, clip, uniform=True).integer_network()
 
 
 def check_chip(net: Network, chip: str) -> None:
@@ -85,8 +80,17 @@ def check_chip(net: Network, chip: str) -> None:
             raise UnsupportedError(f"'{name}' is graded, and {chip} sends only binary spikes.")
 
 
-class _Quantizer:
-    """One call of `quantize`, whose arguments it takes, or of `quantize_uniformly` if `uniform` is true."""
+class Quantizer:
+    """One call of `quantize`, whose arguments it takes, or of `quantize_uniformly` if `uniform` is true.
+
+    `calibration.py` overrides the methods that samples improve on.
+
+    Attributes:
+        net: The float network, after the rewrites of `rewrites.py`.
+        sample_steps: The length of a sample, if it is known although the network does not state it.
+    """
+
+    input_bits_to_try: Sequence[int] = _INPUT_BITS_TO_TRY
 
     def __init__(
         self,
@@ -95,36 +99,48 @@ class _Quantizer:
         bits: int,
         input_bits: int | None,
         clip: Mapping[str, float] | None,
-        uniform: bool,
+        uniform: bool = False,
+        sample_steps: int | None = None,
     ) -> None:
         if net.integer:
             raise InputError("The network is already an integer one: quantise its float form.")
-        self.net = net
+        self.chip = chips.find_chip(chip)
         self.bits = as_count(bits, "bits", 2, MAX_BITS)
         self.input_bits = None if input_bits is None else as_count(input_bits, "input_bits", 1, _MAX_INPUT_BITS)
         self.clip = dict(clip or {})
         self.uniform = uniform
+        self.sample_steps = sample_steps
         self.n_steps = net.steps or _DEFAULT_STEPS
 
         for name in self.clip:
             check_choice("population", name, net.populations)
-        check_chip(net, chip)
         for name, population in net.populations.items():
             _check_inherited_form(name, population)
-        self.forms = {}
-        for name, neurons in net.neurons.items():
-            form = neurons.integer_form()
-            if form is None:
-                kind = type(neurons).__name__
-                raise UnsupportedError(f"'{name}' cannot be quantised: its kind, {kind}, has no integer form.")
-            if _outgoing(net, name):
-                form = form.as_source()
-            if reason := form.why_unbounded(net.steps):
-                raise UnsupportedError(f"'{name}' cannot be quantised: it {reason}")
-            self.forms[name] = form
+        self.net = shift_resets_to_zero(net if uniform else fold_filters(net, keep=self.clip))
+        check_chip(self.net, chip)
+        self.forms = {name: self._form(name) for name in self.net.neurons}
         self.filters = {name for name, form in self.forms.items() if form.is_filter}
+        self.filter_limit = _FILTER_LIMITS[0]
 
     def integer_network(self) -> Network:
+        """Round every layer, or refuse the first one that rounding would ruin."""
+        if self.filters and not self.uniform:
+            self.filter_limit = min(_FILTER_LIMITS, key=self._error_with_filter_limit)
+        return self._round_all(self._round_layer)
+
+    def _form(self, name: str) -> IntegerForm[Any]:
+        neurons = self.net.neurons[name]
+        form = neurons.integer_form()
+        if form is None:
+            kind = type(neurons).__name__
+            raise UnsupportedError(f"'{name}' cannot be quantised: its kind, {kind}, has no integer form.")
+        if outgoing_projections(self.net, name):
+            form = form.as_source()
+        if reason := form.why_unbounded(self.net.steps or self.sample_steps):
+            raise UnsupportedError(f"'{name}' cannot be quantised: it {reason}")
+        return form
+
+    def _round_all(self, round_layer: Callable[[Layer], RoundedLayer]) -> Network:
         net = self.net
         spiking = net.spiking
         populations: dict[str, Population] = {}
@@ -137,38 +153,55 @@ class _Quantizer:
 
         for name in [*others, *spiking]:
             if name in self.forms:
-                rounded = self._round_layer(self._layer(name, net.incoming[name], gains, ranges))
-                population = rounded.form.neurons
-                incoming = rounded.projections
-                gain = population.gain
+                neurons, incoming = round_layer(self._layer(name, net.incoming[name], gains, ranges)).deployed(name)
+                populations[name] = neurons
+                gain = neurons.gain
             else:
-                population, gain = self._round_input(name)
-                incoming = ()
-            populations[name] = population
+                populations[name], gain = self._round_input(name)
+                incoming = []
             projections += incoming
             if name not in spiking:
                 gains[name] = gain
-                ranges[name] = output_range(population, incoming, ranges, integer=True)
+                ranges[name] = output_range(populations[name], incoming, ranges, integer=True)
         return replace(net, populations=populations, projections=projections, integer=True)
 
     def _layer(
         self, name: str, incoming: Sequence[Projection], gains: Mapping[str, float], ranges: Mapping[str, Range]
     ) -> Layer:
-        limit = _FILTER_LIMIT if name in self.filters else _sum_limit(self.net, name)
         form = self.forms[name]
-        return Layer(
-            name, form, incoming, gains, ranges, self.bits, limit, n_steps=self.net.steps, filters=self.filters
-        )
+        limit = self.filter_limit if form.is_filter else _sum_limit(self.net, name)
+        n_steps = self.sample_steps if form.why_unbounded(self.net.steps) else self.net.steps
+        return Layer(name, form, incoming, gains, ranges, self.bits, limit, n_steps=n_steps, filters=self.filters)
 
     def _round_layer(self, layer: Layer) -> RoundedLayer:
         clip = self.clip.get(layer.name)
         if not self.uniform and not clip:
-            return round_with_remedies(layer, self.n_steps)
-        rounded = UniformRounding(layer, clip).round()
+            attempt = round_with_remedies(layer, self.chip, self.n_steps)
+            check_some_weight_is_left(layer, attempt.rounded)
+            check_error(layer, attempt)
+            return attempt.rounded
+        rounded = round_uniformly(layer, self.chip, clip)
         check_some_weight_is_left(layer, rounded)
         if clip and not self.uniform:
             check_chosen_grid(layer, rounded, clip, self.n_steps)
         return rounded
+
+    def _error_with_filter_limit(self, limit: int) -> float:
+        """Add up the layers' squared errors if filters may reach `limit`. What they take, their targets lack."""
+        errors = []
+
+        def round_and_estimate(layer: Layer) -> RoundedLayer:
+            if clip := self.clip.get(layer.name):
+                rounded = round_uniformly(layer, self.chip, clip)
+                errors.append(estimate_error(layer, rounded, self.n_steps).total)
+                return rounded
+            attempt = round_with_remedies(layer, self.chip, self.n_steps)
+            errors.append(attempt.error.total)
+            return attempt.rounded
+
+        self.filter_limit = limit
+        self._round_all(round_and_estimate)
+        return float(np.square(errors).sum())
 
     def _round_input(self, name: str) -> IntegerInput:
         """Scale a port to `input_bits`. By default, take the bits with the least error in its values and weights."""
@@ -177,8 +210,12 @@ class _Quantizer:
             return port.integer_form(self.input_bits)
         if port.emits_spikes:
             return port.integer_form(bits=1)
-        best_bits = min(_INPUT_BITS_TO_TRY, key=lambda bits: self._squared_input_error(name, bits))
+        best_bits = min(self.input_bits_to_try, key=lambda bits: self._squared_input_error(name, bits))
         return port.integer_form(best_bits)
+
+    def _input_spacing(self, name: str, input_bits: int) -> float:
+        """Return the spacing of a port's rounded values, over their typical size."""
+        return 0.0 if self.net.inputs[name].counts else _SPREADS_IN_RANGE / float(2**input_bits - 1)
 
     def _squared_input_error(self, name: str, input_bits: int) -> float:
         """Add up the squared relative rounding errors of a port's values and of its outgoing weights.
@@ -188,10 +225,9 @@ class _Quantizer:
         port, gain = self.net.inputs[name].integer_form(input_bits)
         gains = {name: gain}
         ranges = {name: output_range(port, (), {}, integer=True)}
-        outgoing = [projection for projection in _outgoing(self.net, name) if projection.weight.any()]
+        outgoing = [projection for projection in outgoing_projections(self.net, name) if projection.weight.any()]
 
-        input_spacing = 0.0 if port.counts else _SPREADS_IN_RANGE / (2**input_bits - 1)
-        total: float = len(outgoing) * input_spacing**2
+        total = len(outgoing) * self._input_spacing(name, input_bits) ** 2
         for projection in outgoing:
             rounded = self._trial_rounding(self._layer(projection.target, [projection], gains, ranges))
             if not rounded.weight.any():
@@ -227,13 +263,14 @@ def _check_inherited_form(name: str, population: Population) -> None:
         )
 
 
-def _outgoing(net: Network, name: str) -> list[Projection]:
+def outgoing_projections(net: Network, name: str) -> list[Projection]:
+    """List the projections that start at the population `name`."""
     return [projection for projection in net.projections if projection.source == name]
 
 
 def _sum_limit(net: Network, name: str) -> int:
     """Return how large the sum in a population may get. One that emits its sum must leave room for its targets."""
-    outgoing = _outgoing(net, name)
+    outgoing = outgoing_projections(net, name)
     if net[name].emits_spikes or not outgoing:
         return chips.STATE_MAX
     weight_sizes = [np.abs(projection.weight) for projection in outgoing if projection.weight.size]

@@ -184,8 +184,7 @@ class UniformRounding:
 
     def _sum_range(self, form: IntegerForm[Any], projections: Sequence[Projection]) -> Range:
         """Bound the sum in which rounded neurons gather the drive of rounded projections."""
-        drive = drive_bounds(self.layer.shape, projections, self.layer.source_ranges)
-        return form.held_range(drive, self.layer.n_steps)
+        return held_range(self.layer, form, projections)
 
     def _round_neurons(self, gain: float) -> IntegerForm[Any]:
         return self.form.rounded(gain, nearest_threshold=False)
@@ -205,6 +204,17 @@ class UniformRounding:
     def _round_weights(self, projection: Projection, scaled: Array) -> Array:
         """Round the weights of `projection`, which have been `scaled` to integer units."""
         return round_and_clip(scaled, self.layer.weight_max)
+
+
+def held_range(layer: Layer, form: IntegerForm[Any], projections: Sequence[Projection]) -> Range:
+    """Bound all that must fit in 24 bits, once `layer` has been rounded to `form` and `projections`."""
+    drive = drive_bounds(layer.shape, projections, layer.source_ranges)
+    worst_case = form.held_range(drive, layer.n_steps)
+    if layer.peak is None:
+        return worst_case
+    expected = min(layer.peak * form.neurons.gain, worst_case.magnitude)
+    largest = max(form.neurons.sum_range(drive).magnitude, expected)
+    return Range(-largest, largest)
 
 
 def _clipping_limit(projection: Projection, clip: float | None) -> float:

@@ -14,7 +14,8 @@ from spikerig.models.kernels import winograd
 from spikerig.models.kernels.fused_neuron import fire
 from spikerig.models.kernels.portable_neuron import fire_portably
 from spikerig.models.kernels.training_neuron import TrainingNeuron
-from spikerig.models.quantization.rounding import Correlations, to_grid
+from spikerig.models.quantization.compensation import Correlations
+from spikerig.models.quantization.rounding import to_grid
 
 CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
