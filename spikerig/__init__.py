@@ -6,9 +6,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from spikerig.host.data.prediction import predict as predict
     from spikerig.host.interchange import export as export
     from spikerig.host.interchange import from_torch as from_torch
     from spikerig.host.interchange import load as load
+    from spikerig.host.learning.api import evolve as evolve
+    from spikerig.host.learning.api import train as train
     from spikerig.host.reports.for_programs import write_csv as write_csv
     from spikerig.host.reports.for_programs import write_junit as write_junit
     from spikerig.host.reports.pages import write_html as write_html
@@ -40,7 +43,9 @@ if TYPE_CHECKING:
 
 # Each name loads on first use, so that `spikerig --help` does not wait for NumPy, let alone torch.
 _EXPORTS = {
+    "host.data.prediction": ("predict",),
     "host.interchange": ("export", "from_torch", "load"),
+    "host.learning.api": ("evolve", "train"),
     "host.reports.for_programs": ("write_csv", "write_junit"),
     "host.reports.pages": ("write_html",),
     "support.errors": ("InputError", "SpikerigError", "TargetError", "UnsupportedError"),

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,7 +14,8 @@ from spikerig.support.errors import InputError
 
 if TYPE_CHECKING:
     from spikerig.host.cli.output import Output
-    from spikerig.host.data.datasets import Dataset
+    from spikerig.host.data.datasets import Dataset, Split
+    from spikerig.host.data.groups import Grouping
     from spikerig.host.data.provenance import Selection
     from spikerig.models.ir.network import Network
     from spikerig.sim.signals import Inputs
@@ -41,16 +44,43 @@ class Samples:
     """A command's input.
 
     Attributes:
-        inputs: The samples, or None if the command was given none.
-        labels: Their classes, if they have any that a score can be based on.
+        given: The arrays of `--input`, by port.
+        split: The samples of `--data`, through the network's encoder.
+        is_scored: Whether a score can be based on the labels of `split`.
         description: How they were read, in words.
         fields: How they were read, as keys for `--json`.
     """
 
-    inputs: Inputs | None = None
-    labels: Array | None = None
+    given: Inputs | None = None
+    split: Split | None = None
+    is_scored: bool = False
     description: str = ""
     fields: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def inputs(self) -> Inputs | None:
+        """The samples, with clips padded to the longest, or None if the command was given none."""
+        return self.given if self.split is None else self.split.padded()
+
+    @property
+    def lengths(self) -> Array | None:
+        """Each sample's own number of steps, if they differ."""
+        return None if self.split is None else self.split.lengths
+
+    @property
+    def labels(self) -> Array | None:
+        """The samples' classes, if they have any that an accuracy can be based on."""
+        if self.split is None or self.split.is_regression or not self.is_scored:
+            return None
+        return self.split.y
+
+    def unpadded(self) -> Iterator[Inputs]:
+        """Yield all the samples, in arrays of those that have the same length."""
+        if self.split is not None and self.lengths is not None:
+            for length in sorted(set(self.lengths.tolist())):
+                yield self.split.batch((self.lengths == length).nonzero()[0]).x
+        elif self.inputs is not None:
+            yield self.inputs
 
     def show(self, output: Output) -> None:
         """Add how the samples were read to a command's answer."""
@@ -59,7 +89,9 @@ class Samples:
             output.say(self.description)
 
 
-def read_samples(net: Network, file: Path | None, data: str | None, limit: int | None, source: Path) -> Samples:
+def read_samples(
+    net: Network, file: Path | None, data: str | None, limit: int | None, source: Path, grouping: Grouping | None = None
+) -> Samples:
     """Read a command's input.
 
     Args:
@@ -68,13 +100,16 @@ def read_samples(net: Network, file: Path | None, data: str | None, limit: int |
         data: The value of `--data`.
         limit: The most samples to read.
         source: The run or the file that `net` came from, which may say what it was trained on.
+        grouping: What `--group` and `--test-group` say.
     """
     if file and data:
         raise InputError("Give --input or --data, not both.")
+    if grouping and not data:
+        raise InputError("--group needs --data.")
     if data:
         from spikerig.host.data.provenance import select_samples
 
-        return selected_samples(net, select_samples(data, net, source, limit))
+        return selected_samples(net, select_samples(data, net, source, limit, grouping))
     if file:
         return _read_file(net, file, limit)
     return Samples()
@@ -82,11 +117,16 @@ def read_samples(net: Network, file: Path | None, data: str | None, limit: int |
 
 def selected_samples(net: Network, selection: Selection) -> Samples:
     """Describe the `selection` that was made from a data set for `net`."""
+    from spikerig.sim.signals import describe_axes
+
     split = selection.split
-    axes = _axes_as_read_by(net, split.x)
-    labels = None if selection.scored == "none" else split.y
+    if split.lengths is None:
+        axes = _axes_as_read_by(net, split.x)
+    else:
+        axes = describe_axes(split.x.shape, has_steps=True, lengths=split.lengths)
     fields = {"axes": axes, "scored": selection.scored, "samples_in_data": selection.n_in_data}
-    return Samples(split.x, labels, f"The data was read as {axes}. {selection.reason}", fields)
+    description = f"The data was read as {axes}. {selection.reason}"
+    return Samples(split=split, is_scored=selection.scored != "none", description=description, fields=fields)
 
 
 def show_training_axes(output: Output, data: Dataset, net: Network | None = None) -> None:
@@ -126,6 +166,7 @@ def _may_be_time_series(data: Dataset) -> bool:
 
 
 def _read_file(net: Network, file: Path, limit: int | None) -> Samples:
+    from spikerig.models.encoders import Signal
     from spikerig.sim.signals import by_port
     from spikerig.support.numpy_files import read_arrays
 
@@ -133,7 +174,10 @@ def _read_file(net: Network, file: Path, limit: int | None) -> Samples:
     # A single number has no samples to limit, and is refused when its axes are read.
     inputs = {port: array[:limit] if array.ndim else array for port, array in arrays.items()}
     axes = _axes_as_read_by(net, inputs)
-    return Samples(inputs, description=f"The input was read as {axes}.", fields={"axes": axes})
+    description = f"The input was read as {axes}."
+    if isinstance(net.encoder, Signal) and net.encoder.units:
+        description += " It is taken to be scaled already: --data and 'spikerig predict' apply the network's encoder."
+    return Samples(inputs, description=description, fields={"axes": axes})
 
 
 def _axes_as_read_by(net: Network, inputs: Inputs) -> str:

@@ -15,6 +15,7 @@ import numpy as np
 from spikerig.host.data.splits import NO_LABEL, SampleArray, Split, batches_by_length
 from spikerig.models.ir.network import Network
 from spikerig.sim.backend import Backend, find_backend
+from spikerig.sim.conformance.agreement import activity_gain
 from spikerig.sim.streaming import Job, Piece
 from spikerig.support.arrays import Array, check_free_memory
 from spikerig.support.errors import InputError
@@ -62,7 +63,11 @@ def run_samples(net: Network, x: SampleArray, lengths: Array | None, target: str
 
 
 def run_job(job: Job, lengths: Array | None = None, path: Path | None = None) -> Scores:
-    """Run `job` piece by piece, and return the scores. With a `path`, save the recording there."""
+    """Run `job` piece by piece, and return the scores. With a `path`, save the recording there.
+
+    An integer network's scores are divided by its output's gain, so they are in the float network's units.
+    """
+    gain = activity_gain(job.net, job.net.output) if job.net.integer else 1.0
     n_outputs = job.net[job.net.output].size
     if lengths is None:
         lengths = np.full(job.n_samples, job.n_steps)
@@ -72,7 +77,7 @@ def run_job(job: Job, lengths: Array | None = None, path: Path | None = None) ->
         check_free_memory(8 * int(lengths.sum()) * n_outputs, "An answer for every step", "run fewer samples at once")
         parts: list[list[Array]] = [[] for _ in lengths]
         for index, output in outputs:
-            parts[index].append(output.astype(float))
+            parts[index].append(output / gain)
         return [np.concatenate(sample_parts) for sample_parts in parts]
 
     scores = np.full((job.n_samples, n_outputs), -np.inf if job.net.readout == "max" else 0.0)
@@ -83,7 +88,7 @@ def run_job(job: Job, lengths: Array | None = None, path: Path | None = None) ->
             scores[index] = np.maximum(scores[index], output.max(axis=0))
         else:
             scores[index] = output[-1]
-    return scores
+    return scores / gain
 
 
 def _own_steps(pieces: Iterable[Piece], name: str, lengths: Array) -> Iterator[tuple[int, Array]]:

@@ -183,5 +183,6 @@ def _some_steps(split: Split) -> Array:
     lengths = np.full(n_samples, n_steps) if split.lengths is None else split.lengths
     n_channels = math.prod(shape)
     stride = math.ceil(lengths.sum() * n_channels / _VALUES_FOR_STATISTICS)
+    lengths = np.minimum(lengths, math.ceil(_VALUES_FOR_STATISTICS / n_channels))
     samples = [split.x[index][: lengths[index]] for index in range(0, n_samples, stride)]
     return np.concatenate(samples, dtype=float).reshape(-1, n_channels)

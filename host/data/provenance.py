@@ -22,7 +22,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from spikerig.host.data.datasets import FEWEST_TO_DIVIDE, Dataset, Split, absolute_name, read_data, with_labels_of
+from spikerig.host.data.datasets import FEWEST_TO_DIVIDE, Dataset, Split, absolute_name, with_labels_of
+from spikerig.host.data.groups import Grouping
+from spikerig.host.data.sequences import read_for
 from spikerig.host.learning import run_folder
 from spikerig.host.learning.runs import Run, training_note
 from spikerig.models.ir.network import Network
@@ -31,6 +33,7 @@ from spikerig.support.errors import InputError
 
 _LANDMARK = re.compile("[0-9a-f]{16}")
 _SHARED_LANDMARKS = 0.5  # data that has this share of the landmarks is taken to be the training data, somewhat changed
+_MOST_DUPLICATES = 0.02  # published test splits share a few samples with their training splits
 
 
 class Selection(NamedTuple):
@@ -84,24 +87,53 @@ def training_note_of(source: Path) -> str | None:
     return _note_in(source)
 
 
-def select_samples(data_name: str, net: Network, source: Path | None, limit: int | None) -> Selection:
+def select_samples(
+    data_name: str, net: Network, source: Path | None, limit: int | None, grouping: Grouping | None = None
+) -> Selection:
     """Load the samples of a data set on which `net` can fairly be scored, labelled by the network's own classes.
 
     Args:
-        data_name: The data set, as `read_data` takes it.
+        data_name: The data set, as `read_for` takes it.
         net: The network.
         source: The run or the file that `net` came from, which may say what it was trained on.
         limit: The most samples to keep. They are spread evenly if they are sorted by class.
+        grouping: How the data was grouped in training, if it was.
     """
-    port = next(iter(net.inputs.values()))
-    data = read_data(data_name, port.shape)
+    data = read_for(net, data_name, grouping)
+    training = _training_data_of(source)
     if data.has_test_split:
-        selection = Selection(data.test, "test_split", "They are from the data's test split.", len(data.test.y))
+        selection = _select_from_test_split(data, training)
     else:
-        selection = _select_unseen(data, absolute_name(data_name), net, _training_data_of(source))
+        selection = _select_unseen(data, absolute_name(data_name), net, training)
     split = selection.split.at_most(limit)
     numbered = with_labels_of(net, replace(data, train=split, test=split))
     return selection._replace(split=numbered.test)
+
+
+def _select_from_test_split(data: Dataset, training: _TrainingData | None) -> Selection:
+    """Choose the test split, unless training divided the data in another way, as `--group` may."""
+    n_samples = len(data.test.y)
+    as_given = Selection(data.test, "test_split", "They are from the data's test split.", n_samples)
+    if training is None:
+        return as_given
+    if training.fingerprints is not None:
+        is_seen = np.isin(data.test.fingerprints(), training.fingerprints)
+        if is_seen.mean() <= _MOST_DUPLICATES or data.digest() == training.digest:
+            return as_given
+        whole = data.train.joined(data.test)
+        return _select_by_mask(whole, np.isin(whole.fingerprints(), training.fingerprints))
+
+    if not training.landmarks or data.digest() == training.digest:
+        return as_given
+    advice = "If it was trained with --group, give the same --group and --test-group, or use its run's folder."
+    landmarks = np.array(training.landmarks, np.uint64)
+    if np.isin(landmarks, data.test.fingerprints()).any():
+        reason = f"The network was trained on some of this test split, so none of it is scored. {advice}"
+        return as_given._replace(scored="none", reason=reason)
+    if np.isin(landmarks, data.train.fingerprints()).any():
+        doubt = "The network was trained on another split of this data, so it may have seen some of them."
+        return as_given._replace(reason=f"{as_given.reason} {doubt} {advice}")
+    return as_given
 
 
 def _select_unseen(data: Dataset, location: str, net: Network, training: _TrainingData | None) -> Selection:
@@ -119,6 +151,12 @@ def _select_unseen(data: Dataset, location: str, net: Network, training: _Traini
         is_seen = np.isin(whole.fingerprints(), training.fingerprints)
     else:  # there is no telling which samples were seen, so it is all of them or none
         is_seen = np.full(n_samples, _is_training_data(data, location, training))
+    return _select_by_mask(whole, is_seen)
+
+
+def _select_by_mask(whole: Split, is_seen: Array) -> Selection:
+    """Leave out the samples that the network has seen."""
+    n_samples = len(whole.y)
     n_seen = int(is_seen.sum())
     if n_seen == n_samples:
         reason = "The network was trained on this data, and no sample is known to be new to it, so none is scored."

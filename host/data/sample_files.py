@@ -110,7 +110,7 @@ def encode_signals(x: SampleArray, lengths: Array | None, encoder: Signal | Delt
 def _notify_of_clipping(signals: list[Array], encoder: Signal, origin: object) -> None:
     n_clipped = 0
     for signal in signals:
-        scaled = encoder.scaled(signal)
+        scaled = encoder.scaled(signal).astype(np.float32)  # the bounds have 32 bits too
         n_clipped += np.count_nonzero((scaled < encoder.low) | (scaled > encoder.high))
     share = n_clipped / sum(signal.size for signal in signals)
     if share > _MUCH_CLIPPING:

@@ -61,9 +61,13 @@ class Clips:
             dense: Array = clip.toarray() if sparse.issparse(clip) else clip
             return dense.reshape(-1, *self.step_shape)
         chosen = self.take(which)
-        padded = np.zeros(chosen.shape, self.dtype)
-        for row, clip in zip(padded, chosen, strict=True):
-            row[: len(clip)] = clip
+        padded = allocate_large(chosen.shape, self.dtype)
+        for row, clip, length in zip(padded, chosen.clips, chosen.lengths, strict=True):
+            if sparse.issparse(clip):
+                clip.toarray(out=row[:length].reshape(length, -1))
+            else:
+                row[:length] = clip
+            row[length:] = 0
         return padded
 
     def take(self, which: Array | slice) -> Clips:
@@ -136,6 +140,11 @@ class Split:
         lengths = np.full(len(x), x.shape[1]) if self.lengths is None else self.lengths[which]
         n_steps = lengths.max()
         return Batch(x[:, :n_steps], y[:, :n_steps] if self.labels_each_step else y, lengths)
+
+    def padded(self) -> Array:
+        """Return all the samples as one array, in which clips are padded with zeros to the longest."""
+        padded: Array = self.x[:]
+        return padded
 
     def similar_lengths(self, max_samples: int | None = None) -> Iterator[Array]:
         """Yield the indices of all the sequences, in batches that need little padding and little memory."""

@@ -245,6 +245,7 @@ ON_LAVA = {
     "demo": "--out demo",
     "evolve": "{run} --out evolved --generations 1 --target lava",
     "robustness": "{run} --data digits --limit 2 --target lava",
+    "predict": "net.snn x.npy --target lava",
     "deploy": "net.snn --input x.npy --target lava",
     "conform": "net.snn --against lava",
     "infer": "pair.uai --target lava",
