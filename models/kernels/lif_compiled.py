@@ -41,6 +41,15 @@ def charged(kept: float, current: float, bias: float, integer: bool) -> float:
 
 
 @njit
+def charged_and_reset(kept: float, current: float, bias: float, late_reset: float, integer: bool) -> float:
+    """Return what `charged` does, with `late_reset` added last, before the voltage saturates.
+
+    `late_reset` is minus the threshold if a neuron with a `reset_delay` fired in the step before, and otherwise zero.
+    """
+    return charged(kept + current, bias, late_reset, integer)
+
+
+@njit
 def fires(voltage: float, threshold: float, inclusive: bool) -> bool:
     """Tell whether a voltage fires. One that equals the threshold does so only if the test is `inclusive`."""
     return voltage >= threshold if inclusive else voltage > threshold

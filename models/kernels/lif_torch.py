@@ -31,6 +31,7 @@ class LifParameters(NamedTuple):
         refractory: The number of steps after a spike in which the voltage is held, and the neuron cannot fire.
         inclusive: Whether a voltage that equals the threshold fires too.
         integer: Whether to compute as the chip does, which truncates each decay and saturates the voltage.
+        reset_delay: Whether the subtraction waits for the next step, and comes after its decay.
     """
 
     threshold: Tensor | float
@@ -43,6 +44,7 @@ class LifParameters(NamedTuple):
     refractory: int = 0
     inclusive: bool = False
     integer: bool = False
+    reset_delay: bool = False
 
 
 class LifState(NamedTuple):
@@ -63,10 +65,11 @@ class LifState(NamedTuple):
     spikes: Tensor
 
 
-def at_rest(drive: Tensor, dtype: torch.dtype) -> LifState:
+def at_rest(drive: Tensor, dtype: torch.dtype, start_voltage: Tensor | None = None) -> LifState:
     """Return the state from which a sample starts, shaped like one step's `drive`. The steps compute in `dtype`."""
     zeros = torch.zeros_like(drive, dtype=dtype)
-    return LifState(zeros, zeros, zeros, zeros, spikes=torch.zeros_like(drive, dtype=torch.bool))
+    voltage = zeros if start_voltage is None else zeros + start_voltage
+    return LifState(zeros, voltage, zeros, zeros, spikes=torch.zeros_like(drive, dtype=torch.bool))
 
 
 def step(lif: LifParameters, state: LifState, drive: Tensor) -> LifState:
@@ -86,6 +89,8 @@ def step(lif: LifParameters, state: LifState, drive: Tensor) -> LifState:
     charged = decayed(state.voltage, lif.voltage_decay, lif.integer) + current
     if lif.voltage_bias is not None:
         charged = charged + lif.voltage_bias
+    if lif.reset_delay:
+        charged = torch.where(state.spikes, charged - lif.threshold, charged)
     if lif.integer:
         charged = charged.clamp(-STATE_MAX, STATE_MAX)
     spikes = charged >= lif.threshold if lif.inclusive else charged > lif.threshold
@@ -98,7 +103,7 @@ def step(lif: LifParameters, state: LifState, drive: Tensor) -> LifState:
         steps_left = torch.where(spikes, lif.refractory, steps_left - 1)
 
     after_reset = charged - lif.threshold if lif.subtracts else lif.reset_voltage
-    voltage = torch.where(spikes, after_reset, charged)
+    voltage = charged if lif.reset_delay else torch.where(spikes, after_reset, charged)
     return LifState(current, voltage, steps_left, charged, spikes)
 
 

@@ -30,14 +30,12 @@ from spikerig.models.ir.delays import Delayed
 from spikerig.models.ir.network import Network
 from spikerig.models.ir.plasticity import STDP
 from spikerig.models.ir.projections import Conv, Dense, OneToOne, Sparse
-from spikerig.models.neurons import Integrator
 from spikerig.sim import stepping
 from spikerig.sim.backend import Link, Trace, empty_trace
 from spikerig.sim.engine import neurons, paths, threads
 from spikerig.sim.engine.paths import describe_paths
 from spikerig.sim.engine.plan import ALL_FAST_PATHS, FastPaths, PathChoice
 from spikerig.sim.engine.program import Program, Simulation
-from spikerig.sim.reference import Reference
 from spikerig.sim.signals import Signals, extent
 from spikerig.support import progress
 from spikerig.support.arrays import Array
@@ -57,13 +55,14 @@ class _ProgramKey(NamedTuple):
 
 
 _programs: dict[_ProgramKey, Program] = {}
+_accepted: weakref.WeakValueDictionary[tuple[type, int], Network] = weakref.WeakValueDictionary()
 
 
 class Engine(stepping.SteppingBackend):
     """Runs a network on the CPU, on as many threads as `NUMBA_NUM_THREADS` allows: by default, every core."""
 
     name = "engine"
-    kinds = frozenset({*neurons.FORMS, Dense, OneToOne, Sparse, Conv, STDP, Integrator, Delayed})
+    kinds = frozenset({*neurons.FORMS, Dense, OneToOne, Sparse, Conv, Delayed, STDP})
     later_fields = frozenset({"reset_delay", "start_voltage"})
     fast_paths = ALL_FAST_PATHS
 
@@ -74,9 +73,14 @@ class Engine(stepping.SteppingBackend):
         engine.fast_paths = fast_paths
         return engine
 
+    def check(self, net: Network) -> None:
+        """Check a network only once, since that takes as long as a short run, and a network never changes."""
+        key = (type(self), id(net))
+        if key not in _accepted:
+            super().check(net)
+            _accepted[key] = net
+
     def run(self, net: Network, signals: Signals, record: Sequence[str], voltages: bool) -> Trace:
-        if _lacks_kernels(net):
-            return Reference().run(net, signals, record, voltages)
         n_samples, n_steps = extent(signals)
         program = self._program(net, n_steps, voltages)
         trace = empty_trace(net, n_samples, n_steps, record, voltages)
@@ -105,14 +109,10 @@ class Engine(stepping.SteppingBackend):
         return trace
 
     def begin(self, net: Network, n_samples: int) -> stepping.Simulation:
-        if _lacks_kernels(net):
-            return Reference().begin(net, n_samples)
         return _InSpans(Simulation(self._program(net), carries=True, recruit=_recruit))
 
     def connect(self, net: Network) -> Link:
         """One step is too little work to share among threads, so a closed loop recruits none."""
-        if _lacks_kernels(net):
-            return Reference().connect(net)
         return stepping.SimulationLink(net, lambda: Simulation(self._program(net), carries=True))
 
     def _program(self, net: Network, n_steps: int | None = None, voltages: bool = False) -> Program:
@@ -136,13 +136,6 @@ class _InSpans(stepping.Simulation):
 
     def final_weights(self) -> dict[str, Array]:
         return self._simulation.final_weights()
-
-
-def _lacks_kernels(net: Network) -> bool:
-    """Tell whether the network has parts that only the reference computes."""
-    parts = [*net.populations.values(), *net.projections]
-    has_later_fields = any(population.later_fields_in_use for population in net.populations.values())
-    return has_later_fields or any(isinstance(part, Integrator | Delayed) for part in parts)
 
 
 def _span(program: Program) -> int:

@@ -11,14 +11,15 @@ torch is slow to load, so each function imports it when it is called.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from spikerig.models.ir.delays import Delayed
 from spikerig.models.ir.network import Network
 from spikerig.models.ir.projections import Conv, Dense, OneToOne, Projection, Sparse
-from spikerig.models.neurons import LIF, Graded, Input
+from spikerig.models.neurons import LIF, Graded, Input, Integrator
 from spikerig.sim.backend import Backend, Trace, empty_trace
 from spikerig.sim.signals import Signals, distinct_steps, extent
 from spikerig.support import progress
@@ -27,6 +28,8 @@ from spikerig.support.errors import InputError
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from spikerig.models.kernels.lif_torch import LifState
 
 _MAX_BATCH_NUMBERS = 2**25  # in the activity of the largest population
 # A caller may allow torch to multiply float32 in TF32 or bfloat16. Whole numbers up to this one survive both.
@@ -66,33 +69,42 @@ def _run_graded(graded: Graded, drive: Tensor, n_steps: int, voltages: Array | N
 def _run_lif(lif: LIF, drive: Tensor, n_steps: int, voltages: Array | None) -> Tensor:
     import torch
 
-    from spikerig.models.kernels import lif_torch
-
-    # float32 is exact if the voltage is only ever multiplied by zero or by a power of two. float64 always is.
-    has_current = bool(lif.current_decay.any() or lif.current_bias.any())
-    mantissas, _ = np.frexp(lif.voltage_decay)
-    needs_float64 = has_current or not np.isin(mantissas, (0, 0.5)).all()
-    tensors = {name: _to_tensor(values, drive.device, needs_float64) for name, values in lif.parameters.items()}
-    parameters = lif_torch.LifParameters(
-        threshold=tensors["threshold"],
-        voltage_decay=tensors["voltage_decay"],
-        voltage_bias=tensors["voltage_bias"],
-        current_decay=tensors["current_decay"] if has_current else None,
-        current_bias=tensors["current_bias"] if has_current else None,
-        reset_voltage=tensors["reset_voltage"],
-        subtracts=lif.reset == "subtract",
-        refractory=lif.refractory,
-        integer=True,
-    )
-
-    state = lif_torch.at_rest(drive[0], torch.float64 if needs_float64 else torch.float32)
+    switches = {"subtracts": lif.reset == "subtract", "refractory": lif.refractory, "reset_delay": lif.reset_delay}
     spikes = []
-    for t in range(n_steps):
-        state = lif_torch.step(parameters, state, lif_torch.drive_at(drive, t))
+    for t, state in enumerate(_states(lif.parameters, switches, drive, n_steps)):
         spikes.append(state.spikes)
         if voltages is not None:
             voltages[:, t] = state.voltage.cpu().numpy()
     return torch.stack(spikes).float()
+
+
+def _run_integrator(integrator: Integrator, drive: Tensor, n_steps: int, voltages: Array | None) -> Tensor:
+    """An integrator is a LIF neuron whose threshold is never passed."""
+    import torch
+
+    parameters = integrator.parameters | {"threshold": np.array(np.inf)}
+    return torch.stack([state.voltage for state in _states(parameters, {}, drive, n_steps)]).float()
+
+
+def _states(parameters: dict[str, Array], switches: dict[str, Any], drive: Tensor, n_steps: int) -> Iterator[LifState]:
+    """Yield the state of integer LIF neurons after each step. Both mappings have fields of `LIF`."""
+    from spikerig.models.kernels import lif_torch
+
+    # float32 is exact if the voltage is only ever multiplied by zero or by a power of two. float64 always is.
+    has_current = bool(parameters["current_decay"].any() or parameters["current_bias"].any())
+    mantissas, _ = np.frexp(parameters["voltage_decay"])
+    needs_float64 = has_current or switches.get("reset_delay", False) or not np.isin(mantissas, (0, 0.5)).all()
+    tensors = {name: _to_tensor(values, drive.device, needs_float64) for name, values in parameters.items()}
+    start_voltage = tensors.pop("start_voltage")
+    if not has_current:
+        del tensors["current_decay"], tensors["current_bias"]
+    fields: dict[str, Any] = tensors | switches
+    lif = lif_torch.LifParameters(**fields, integer=True)
+
+    state = lif_torch.at_rest(drive[0], start_voltage.dtype, start_voltage)
+    for t in range(n_steps):
+        state = lif_torch.step(lif, state, lif_torch.drive_at(drive, t))
+        yield state
 
 
 def _apply_dense(dense: Dense, weight: Tensor, x: Tensor, target_shape: Shape) -> Tensor:
@@ -131,6 +143,7 @@ def _apply_conv(conv: Conv, weight: Tensor, x: Tensor, target_shape: Shape) -> T
 # (samples, steps, *shape) to fill with their voltages, or None. It returns their activity.
 _NEURON_KINDS: dict[type, Callable[[Any, Tensor, int, Array | None], Tensor]] = {
     LIF: _run_lif,
+    Integrator: _run_integrator,
     Graded: _run_graded,
 }
 # A function takes the projection, its weights, the source's activity with steps and samples on one axis, and the
@@ -151,7 +164,8 @@ class Cuda(Backend):
     """
 
     name = "cuda"
-    kinds = frozenset({Input, *_NEURON_KINDS, *_PROJECTION_KINDS})
+    kinds = frozenset({Input, *_NEURON_KINDS, *_PROJECTION_KINDS, Delayed})
+    later_fields = frozenset({"reset_delay", "start_voltage"})
 
     def __init__(self, device: str = "0") -> None:
         if not (device.isdecimal() or device == "cpu"):
@@ -230,6 +244,8 @@ class _LoadedNetwork:
 
     def _deliver(self, projection: Projection, source_activity: Tensor) -> Tensor:
         """Return the drive that a projection delivers, as (steps or 1, samples, *the target's shape)."""
+        if isinstance(projection, Delayed):
+            return self._deliver_with_delays(projection, source_activity)
         if projection.delay > 0:
             source_activity = self._delayed(source_activity, projection.delay)
         n_steps, n_samples = source_activity.shape[:2]
@@ -238,6 +254,26 @@ class _LoadedNetwork:
         apply = _PROJECTION_KINDS[type(projection)]
         drive = apply(projection, weight, source_activity.flatten(0, 1).to(weight.dtype), target_shape)
         return drive.reshape(n_steps, n_samples, *target_shape).float()
+
+    def _deliver_with_delays(self, projection: Delayed, source_activity: Tensor) -> Tensor:
+        """Let each synapse read its source neuron as many steps ago as its own delay says."""
+        import torch
+
+        weight = self.weights[projection]
+        target = self.net[projection.target]
+        n_samples = source_activity.shape[1]
+        # The first step of the history is silence, which stands for every step before the sample began.
+        history = weight.new_zeros(1 + self.n_steps, n_samples, self.net[projection.source].size)
+        history[1:] = source_activity.flatten(2)
+        pre = torch.tensor(projection.pre, device=self.device)
+        post = torch.tensor(projection.post, device=self.device)
+        delays = projection.delay + torch.tensor(projection.delays, device=self.device).long()
+
+        drive = weight.new_zeros(self.n_steps, target.size, n_samples)
+        for t in range(self.n_steps):
+            arriving = history[(1 + t - delays).clamp(min=0), :, pre]  # as (synapses, samples)
+            drive[t].index_add_(0, post, arriving * weight[:, None])
+        return drive.transpose(1, 2).reshape(self.n_steps, n_samples, *target.shape).float()
 
     def _delayed(self, activity: Tensor, delay: int) -> Tensor:
         """Shift activity later by `delay` steps, with silence before it."""

@@ -60,7 +60,8 @@ class Gather:
 
     Attributes:
         runs: Each output pixel's runs, as (pixels, runs, 3).
-        is_packed: Whether the weights are packed bytes, which are summed in 16 bits. Otherwise they are float64.
+        is_packed: Whether the weights are packed bytes, which are summed in 16 bits. Otherwise they are summed in
+            float64, and held in float32 if that loses nothing, as with weights that torch has trained.
         lanes: The output channels of one block.
         blocks: The weights, as (blocks, rows, row).
         scale: Two to the power of the projection's exponent.
@@ -73,12 +74,14 @@ class Gather:
         self.scale = np.int32(2**projection.exponent) if self.is_packed else 2.0**projection.exponent
         self._value_dtype = np.int16 if self.is_packed else np.float64
         self._source_channels = source_channels
+        self._takes_spikes = net[projection.source].emits_spikes
         self._largest_weight = max(float(np.abs(weights).max()), 1)
         self._may_overflow = self.is_packed and may_overflow(net, projection)
 
         n_channels, n_rows = weights.shape
-        self.lanes = _choose_lanes(n_channels, n_rows, self.is_packed)
-        padded = np.pad(weights.astype(self._value_dtype), [(0, -n_channels % self.lanes), (0, 0)])
+        weights = weights.astype(np.int16) if self.is_packed else _narrowest_floats(weights)
+        self.lanes = _choose_lanes(n_channels, n_rows, weight_bytes=1 if self.is_packed else weights.itemsize)
+        padded = np.pad(weights, [(0, -n_channels % self.lanes), (0, 0)])
         blocks = padded.reshape(-1, self.lanes, n_rows).transpose(0, 2, 1)
         if self.is_packed:
             blocks = pack(blocks)
@@ -113,8 +116,8 @@ class Gather:
         """Add the effect of (frames, source size) `activity` to a (frames, target size) `drive`."""
         n_frames, size = activity.shape
         frames_at_once = min(max(_EVENTS_AT_ONCE // size, 1), n_frames)
-        largest_value = _largest_magnitude(activity) if self.is_packed else 1
-        if self.is_packed and _suits_repeats(activity, largest_value):
+        largest_value = _largest_magnitude(activity) if self.is_packed and not self._takes_spikes else 1
+        if self._takes_spikes or (self.is_packed and _suits_repeats(activity, largest_value)):
             levels = largest_value
             values = None
             burst = self.burst(1)
@@ -126,6 +129,12 @@ class Gather:
         neurons = np.empty(frames_at_once * size * levels + SCAN_WIDTH, np.int32)
         total = np.zeros(self.lanes, type(self.scale))
         gather_rows(activity, drive, self.blocks, self.runs, self.scale, burst, levels, starts, neurons, values, total)
+
+
+def _narrowest_floats(weights: Array) -> Array:
+    with np.errstate(over="ignore"):
+        narrow = weights.astype(np.float32)
+    return narrow if np.array_equal(narrow, weights) else weights.astype(np.float64)
 
 
 def _largest_magnitude(activity: Array) -> int:
@@ -142,9 +151,9 @@ def _suits_repeats(activity: Array, largest_value: int) -> bool:
     return largest_value == 1 or bool(activity[-1].sum() < _MOST_MEAN_REPEATS * np.count_nonzero(activity[-1]))
 
 
-def _choose_lanes(n_channels: int, n_rows: int, is_packed: bool) -> int:
+def _choose_lanes(n_channels: int, n_rows: int, weight_bytes: int) -> int:
     """Return the lanes of the narrowest row that holds all channels or, failing that, of the widest row."""
-    weight_bytes = 1 if is_packed else _FLOAT_BYTES
+    is_packed = weight_bytes == 1
     widest = _ROW_BYTES[-1]
     row_bytes = min((width for width in _ROW_BYTES if width >= n_channels * weight_bytes), default=widest)
     if is_packed and row_bytes == widest and n_rows * widest > _CACHED_WEIGHT_BYTES:

@@ -16,18 +16,22 @@ Both have `depth` slots, and step t uses the slot `t % depth`.
 
 from __future__ import annotations
 
+import math
 from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from spikerig.sim.engine.bulk_kernel import Bulk, BulkScratch
+from spikerig.sim.engine.simd import SCAN_WIDTH
 from spikerig.sim.engine.structs import Index
 from spikerig.sim.engine.threads import CACHE_LINE
 from spikerig.support.arrays import Array, Shape, aligned
 
 NOT_RECORDED = -1  # in place of a column
 _FLOAT_BYTES = 8
+_LINE_BYTES = CACHE_LINE * _FLOAT_BYTES
 _BUNDLE_NUMBER_BYTES = 4
 
 
@@ -37,6 +41,7 @@ class Role(IntEnum):
     SPIKING = 0  # integrates its current, and fires
     GRADED = 1  # emits its drive plus a bias. An input is one of these.
     FILTER = 2  # leaks, and feeds the next spiking member one to one, as a further synaptic current does
+    INTEGRATING = 3  # integrates its current, and emits its voltage
 
 
 class Member(NamedTuple):
@@ -47,12 +52,14 @@ class Member(NamedTuple):
     stop: Index
     column: Index  # its first column in `GroupCode.table`
     varies: bool  # whether it has a column for each neuron. Otherwise it has one block of equal columns.
-    drives_spiking: bool  # whether it has synapses straight onto spiking members
+    drives_spiking: bool  # whether it has synapses straight onto members with a voltage
+    has_listed_synapses: bool  # whether it has any that are not sent in bulk
     # From its `Rule`.
     rectify: bool
     has_current: bool
     subtracts: bool
     refractory: int
+    resets_late: bool
     # For a spiking member.
     n_filters: int  # the members just before it that are its filters
     is_shared: bool = False  # whether other threads run other slices of the population
@@ -62,7 +69,7 @@ class Member(NamedTuple):
 
 
 class Synapses(NamedTuple):
-    """A group's static synapses, listed by source neuron and then by bundle.
+    """A group's static synapses that are not sent in bulk, listed by source neuron and then by bundle.
 
     With a ring, each neuron has one bundle, and a target is `delay * size + neuron`.
     """
@@ -82,6 +89,7 @@ class GroupCode(NamedTuple):
     members: Array  # a structured array of `Member`, in the order in which a step updates them
     table: Array  # the members' tables of parameters, side by side
     synapses: Synapses
+    bulk: Bulk
     size: int
     integer: bool
     skips_quiet_steps: bool  # whether a step with no input and no spike on its way only decays the voltages
@@ -108,6 +116,7 @@ class GroupState(NamedTuple):
 
     voltages: Array
     currents: Array
+    late_resets: Array  # what a spike of the step before takes off the voltage, as a negative number
     # Refractory neurons are listed, so that holding them touches no others.
     steps_left: Array  # for which each neuron is still refractory
     held_voltages: Array  # the voltage at which each refractory neuron is held
@@ -122,15 +131,20 @@ class GroupState(NamedTuple):
     active: Array  # lists the neurons of one member that emit anything
     emitted: Array  # what each graded neuron emits
     fired: Array  # whether each neuron fired, for learning
+    is_firing: Array  # the same, for the block of neurons whose spikes are being listed
+    bulk_scratch: BulkScratch
 
     @classmethod
-    def at_rest(cls, code: GroupCode, n_samples: int) -> GroupState:
+    def at_rest(cls, code: GroupCode, start_voltages: Array, n_samples: int) -> GroupState:
         """Return the state from which `n_samples` samples start."""
         per_neuron = (n_samples, code.size)
         queue = (n_samples, code.synapses.depth, code.queue_length)
+        voltages, currents, late_resets = _aligned_zeros(code, 3 * n_samples).reshape(3, *per_neuron)
+        voltages[...] = start_voltages
         return cls(
-            voltages=_aligned_zeros(code, n_samples),
-            currents=_aligned_zeros(code, n_samples),
+            voltages=voltages,
+            currents=currents,
+            late_resets=late_resets,
             steps_left=np.zeros(per_neuron, np.int32),
             held_voltages=np.zeros(per_neuron),
             held=np.zeros(per_neuron, np.uint32),
@@ -139,25 +153,27 @@ class GroupState(NamedTuple):
             n_due=_zeros_apart((n_samples, code.synapses.depth), np.uint64),
             due_bundles=np.empty(queue, np.uint32),
             due_values=np.empty(queue),
-            active=_zeros_apart((code.size,), np.uint32),
+            active=_zeros_apart((code.size + SCAN_WIDTH,), np.uint32),
             emitted=_zeros_apart((code.size,), np.float64),
             fired=_zeros_apart((code.size,), np.uint8),
+            is_firing=_zeros_apart((code.size + SCAN_WIDTH,), np.uint8),
+            bulk_scratch=BulkScratch.allocate(),
         )
 
 
 def _zeros_apart(shape: Shape, dtype: DTypeLike) -> Array:
     """Return zeros on cache lines of their own, for a small array that is written at every step.
 
-    NumPy hands out small arrays side by side. Two threads that write to one cache line slow each other down.
+    NumPy hands out small arrays side by side. Two threads that write to one cache line slow each other down. So the
+    zeros have a line of unused bytes on each side.
     """
-    zeros = aligned(shape, dtype)
-    zeros[...] = 0
-    return zeros
+    n_bytes = math.prod(shape) * np.dtype(dtype).itemsize
+    return np.ndarray(shape, dtype, np.zeros(n_bytes + 2 * _LINE_BYTES, np.uint8), _LINE_BYTES)
 
 
 def _aligned_zeros(code: GroupCode, n_samples: int) -> Array:
     """Return a zero for each neuron. The largest member starts a cache line, so that no vector straddles two."""
-    largest = np.argmax(code.members["stop"] - code.members["first"])
+    largest = (code.members["stop"] - code.members["first"]).argmax()
     padding = -int(code.members["first"][largest]) % CACHE_LINE
     zeros = aligned((padding + n_samples * code.size,), np.float64)[padding:]
     zeros[:] = 0

@@ -1,4 +1,4 @@
-"""One step of a spiking member of a group. `structs.py` gives the kernels' coding conventions.
+"""One step of a member of a group that has a voltage. `structs.py` gives the kernels' coding conventions.
 
 A *group* is populations, its *members*, that run step by step together. A *filter* is a member that acts as a further
 synaptic current of a spiking member. To *charge* a neuron is to decay its voltage and add its current and bias. A
@@ -15,9 +15,10 @@ from typing import NamedTuple
 
 from numba import njit
 
-from spikerig.models.kernels.lif_compiled import after_spike, charged, decayed, fires
+from spikerig.models.kernels.lif_compiled import after_spike, charged, charged_and_reset, decayed, fires
 from spikerig.sim.engine.group_data import GroupCode, GroupState, Member
 from spikerig.sim.engine.neurons import BIAS, BLOCK, CURRENT_BIAS, CURRENT_DECAY, RESET_TERM, THRESHOLD, VOLTAGE_DECAY
+from spikerig.sim.engine.simd import SCAN_WIDTH, SET_BITS, append_nonzero
 from spikerig.sim.engine.structs import unsigned
 from spikerig.support.arrays import Array
 
@@ -93,26 +94,29 @@ def _charge_block(
     offset = first - member.first
 
     # In a uniform float member, the last two filters are fused into the charging loop, which saves two passes.
-    is_uniform_float = not (member.varies or code.integer)
+    is_uniform_float = not (member.varies or code.integer or member.resets_late)
     n_fused = 2 if is_uniform_float and member.n_filters >= 2 else 0
     for filter_number in range(k - member.n_filters, k - n_fused):
         _apply_filter(_filter_block(code.members[filter_number], all_currents, offset), currents)
 
-    if n_fused:
+    if member.resets_late:
+        late = state.late_resets[sample][first : first + count]
+        n_over = _charge(table, column, voltages, currents, None, late, integer=code.integer, varies=True)
+    elif n_fused:
         fused = (
             _filter_block(code.members[k - 2], all_currents, offset),
             _filter_block(code.members[k - 1], all_currents, offset),
         )
         if has_current or member.n_filters > n_fused:
-            n_over = _charge(table, column, voltages, currents, fused, integer=False, varies=False)
+            n_over = _charge(table, column, voltages, currents, fused, None, integer=False, varies=False)
         else:  # skip the member's own currents: they are all zero, and a quarter of the memory that a step would touch
-            n_over = _charge(table, column, voltages, None, fused, integer=False, varies=False)
+            n_over = _charge(table, column, voltages, None, fused, None, integer=False, varies=False)
     elif is_uniform_float:
-        n_over = _charge(table, column, voltages, currents, None, integer=False, varies=False)
+        n_over = _charge(table, column, voltages, currents, None, None, integer=False, varies=False)
     elif code.integer:
-        n_over = _charge(table, column, voltages, currents, None, integer=True, varies=True)
+        n_over = _charge(table, column, voltages, currents, None, None, integer=True, varies=True)
     else:
-        n_over = _charge(table, column, voltages, currents, None, integer=False, varies=True)
+        n_over = _charge(table, column, voltages, currents, None, None, integer=False, varies=True)
     return n_over
 
 
@@ -135,12 +139,13 @@ def _charge(
     voltages: Array,
     currents: Array | None,
     fused: tuple[_FilterBlock, _FilterBlock] | None,
+    late_resets: Array | None,
     integer: bool,
     varies: bool,
 ) -> int:
     """Charge a block of neurons, and count those that are over their threshold.
 
-    Each call has constants for `integer`, `varies` and what is None, so it compiles to a loop with only what it needs.
+    A call compiles to a loop with only what it needs, as far as `integer`, `varies` and what is None are constants.
     """
     common = _charge_parameters(table, column)
     n_over = 0
@@ -156,7 +161,12 @@ def _charge(
             other.values[i] = other_value * other.decay
         if currents is not None:
             currents[i] = decayed(current, own.current_decay, integer)
-        voltage = charged(decayed(voltages[i], own.voltage_decay, integer), current, own.bias, integer)
+        kept = decayed(voltages[i], own.voltage_decay, integer)
+        if late_resets is None:
+            voltage = charged(kept, current, own.bias, integer)
+        else:
+            voltage = charged_and_reset(kept, current, own.bias, late_resets[i], integer)
+            late_resets[i] = 0
         voltages[i] = voltage
         n_over += 1 if fires(voltage, own.threshold, False) else 0
     return n_over
@@ -177,24 +187,25 @@ def _charge_parameters(table: Array, column: int) -> _ChargeParameters:
 def _list_spikes(
     table: Array, state: GroupState, sample: int, first: int, count: int, column: int, n_over: int, n_earlier: int
 ) -> int:
-    """Of a block's `n_over` neurons over their threshold, list those that are not refractory. Return the new length.
-
-    To avoid a branch, each candidate is written at the list's end, and the length grows only if the candidate fires.
-    """
+    """Of a block's `n_over` neurons over their threshold, list those that are not refractory. Return the new length."""
     voltages = state.voltages[sample]
     steps_left = state.steps_left[sample]
     n_spikes = n_earlier
     if n_over > _FEW_SPIKES:
+        is_firing = state.is_firing
+        for i in range(unsigned(SCAN_WIDTH)):  # the last scan may read past the block
+            is_firing[first + count + i] = 0
         for i in range(count):
-            state.active[n_spikes] = first + i
             is_over = fires(voltages[first + i], table[THRESHOLD, column + i], False)
-            n_spikes += unsigned(is_over & (steps_left[first + i] == 0))
+            is_firing[first + i] = is_over & (steps_left[first + i] == 0)
+        for scanned in range(first, first + count, unsigned(SCAN_WIDTH)):
+            n_spikes = unsigned(append_nonzero(is_firing, scanned, 0, state.active, n_spikes, SET_BITS))
     else:
         candidate = unsigned(0)
         for _ in range(n_over):
             while not fires(voltages[first + candidate], table[THRESHOLD, column + candidate], False):
                 candidate += unsigned(1)
-            state.active[n_spikes] = first + candidate
+            state.active[n_spikes] = first + candidate  # the next write overwrites it, unless the count moves on
             n_spikes += unsigned(steps_left[first + candidate] == 0)
             candidate += unsigned(1)
     return n_spikes
@@ -221,11 +232,16 @@ def _reset(member: Member, table: Array, state: GroupState, sample: int, n_spike
     """Reset the neurons that fired, add them to the list of refractory ones, and return its length."""
     voltages = state.voltages[sample]
     subtracts = member.subtracts
+    resets_late = member.resets_late
     refractory = member.refractory
     n_held = n_still_held
     for j in range(n_spikes):
         neuron = state.active[j]
-        voltages[neuron] = after_spike(voltages[neuron], table[RESET_TERM, column_of(member, neuron)], subtracts)
+        reset_term = table[RESET_TERM, column_of(member, neuron)]
+        if resets_late:
+            state.late_resets[sample, neuron] = reset_term
+        else:
+            voltages[neuron] = after_spike(voltages[neuron], reset_term, subtracts)
         if refractory:
             state.steps_left[sample, neuron] = refractory
             state.held_voltages[sample, neuron] = voltages[neuron]

@@ -1,7 +1,7 @@
 """The kernel that runs a group step by step.
 
 A *group* is populations, its *members*, that run together. In each step, the members take their turns: each is
-updated, lists its active neurons, and sends along their synapses. `group_firing.py` updates the spiking members.
+updated, lists its active neurons, and sends along their synapses. `group_firing.py` updates those with a voltage.
 
 A delayed spike waits either in a *ring*, which holds each neuron's input for the coming steps, or in a *queue* of
 *bundles*, which are one neuron's synapses of one delay. Step t uses the *slot* `t % depth` of either. A *team* is the
@@ -14,9 +14,11 @@ import numpy as np
 from numba import njit
 
 from spikerig.models.kernels.lif_compiled import decayed
+from spikerig.sim.engine.bulk_kernel import send_strip
 from spikerig.sim.engine.group_data import NOT_RECORDED, GroupCode, GroupState, Member, Recorder, Role, Synapses
 from spikerig.sim.engine.group_firing import column_of, update_spiking
 from spikerig.sim.engine.neurons import BIAS, VOLTAGE_DECAY
+from spikerig.sim.engine.simd import SCAN_WIDTH, SET_BITS, append_nonzero
 from spikerig.sim.engine.stdp_kernel import Learning, learn
 from spikerig.sim.engine.structs import unsigned
 from spikerig.sim.engine.threads import increment, wait_until
@@ -80,7 +82,9 @@ def run_group(
                         n_active = _exchange_spikes(mailboxes, thread, n_exchanges, state.active, n_active)
                         n_exchanges += 1
                     if n_active:
-                        _send(code, state, sample, slot, n_active, member.role == Role.GRADED)
+                        if member.has_listed_synapses:
+                            _send(code, state, sample, slot, n_active, member.role != Role.SPIKING)
+                        _send_in_bulk(code, k, state, sample, slot, n_active)
                         busy_until = t + depth + 1
                         if member.drives_spiking:
                             driven_until = busy_until
@@ -139,13 +143,19 @@ def _update(
     column = unsigned(recorder.columns[k])
     first = member.first
     n_active = unsigned(0)
-    if member.role == Role.SPIKING:
+    if member.role == Role.SPIKING or member.role == Role.INTEGRATING:
         n_active = update_spiking(code, k, state, sample, is_driven or member.has_current, t % 2 == 1)
+    if member.role == Role.SPIKING:
         if is_recorded:
             for j in range(n_active):
                 recorder.activity[sample, t, column + state.active[j] - first] = 1
-    elif member.role == Role.GRADED:
-        n_active = _update_graded(member, code.table, currents, state.emitted, state.active)
+    elif member.role != Role.FILTER:
+        if member.role == Role.GRADED:
+            _update_graded(member, code.table, currents, state.emitted)
+        else:
+            for i in range(first, member.stop):
+                state.emitted[i] = state.voltages[sample, i]
+        n_active = _list_nonzero(state.emitted, first, member.stop, state.active)
         if is_recorded:
             for j in range(n_active):
                 recorder.activity[sample, t, column + state.active[j] - first] = state.emitted[state.active[j]]
@@ -156,7 +166,7 @@ def _update(
 
 
 @njit(inline="always")
-def _update_graded(member: Member, table: Array, currents: Array, emitted: Array, active: Array) -> int:
+def _update_graded(member: Member, table: Array, currents: Array, emitted: Array) -> None:
     first = member.first
     stop = member.stop
     varies = member.varies
@@ -167,8 +177,16 @@ def _update_graded(member: Member, table: Array, currents: Array, emitted: Array
         bias = biases[i - first] if varies else common_bias
         emitted[i] = max(currents[i] + bias, floor)
         currents[i] = 0
+
+
+@njit(inline="always")
+def _list_nonzero(emitted: Array, first: int, stop: int, active: Array) -> int:
+    """List in `active` the neurons from `first` up to `stop` that emit anything, and return their number."""
     n_active = unsigned(0)
-    for i in range(first, stop):
+    stop_of_scans = stop - (stop - first) % unsigned(SCAN_WIDTH)
+    for i in range(first, stop_of_scans, unsigned(SCAN_WIDTH)):
+        n_active = unsigned(append_nonzero(emitted, i, 0, active, n_active, SET_BITS))
+    for i in range(stop_of_scans, stop):
         active[n_active] = i  # branchless: the next write overwrites it, unless the count moves on
         n_active += unsigned(emitted[i] != 0)
     return n_active
@@ -195,12 +213,12 @@ def _exchange_spikes(mailboxes: Array, thread: int, n_earlier_exchanges: int, ac
 
 
 @njit(inline="always")
-def _send(code: GroupCode, state: GroupState, sample: int, slot: int, n_active: int, is_graded: bool) -> None:
+def _send(code: GroupCode, state: GroupState, sample: int, slot: int, n_active: int, has_values: bool) -> None:
     """Send what the listed neurons emit along their synapses."""
     synapses = code.synapses
     for j in range(n_active):
         source = state.active[j]
-        value = state.emitted[source] if is_graded else 1.0
+        value = state.emitted[source] if has_values else 1.0
         if synapses.has_ring:
             _add_to_ring(synapses, source, value, state.ring[sample], unsigned(slot * code.size))
             continue
@@ -209,6 +227,24 @@ def _send(code: GroupCode, state: GroupState, sample: int, slot: int, n_active: 
                 _enqueue(synapses, state, sample, slot, bundle, value)
             else:
                 _deliver(synapses, bundle, value, state.currents[sample])
+
+
+@njit(inline="always")
+def _send_in_bulk(code: GroupCode, k: int, state: GroupState, sample: int, slot: int, n_active: int) -> None:
+    """Send what member k emits along those of its projections that suit vector instructions."""
+    bulk = code.bulk
+    for number in range(bulk.first_strip[k], bulk.first_strip[k + 1]):
+        strip = bulk.strips[number]
+        drive = state.currents[sample]
+        if strip.wait:
+            drive = state.ring[sample][_later_slot(code.synapses, slot, strip.wait) * code.size :]
+        send_strip(bulk, strip, state.bulk_scratch, state.active, n_active, state.emitted, drive)
+
+
+@njit(inline="always")
+def _later_slot(synapses: Synapses, slot: int, wait: int) -> int:
+    later = slot + wait
+    return later - synapses.depth if later >= synapses.depth else later
 
 
 @njit(inline="always")
@@ -225,9 +261,7 @@ def _add_to_ring(synapses: Synapses, source: int, value: float, ring: Array, slo
 
 @njit(inline="always")
 def _enqueue(synapses: Synapses, state: GroupState, sample: int, slot: int, bundle: int, value: float) -> None:
-    due_slot = slot + synapses.waits[bundle]
-    if due_slot >= synapses.depth:
-        due_slot -= synapses.depth
+    due_slot = _later_slot(synapses, slot, synapses.waits[bundle])
     position = state.n_due[sample, due_slot]
     state.due_bundles[sample, due_slot, position] = bundle
     state.due_values[sample, due_slot, position] = value

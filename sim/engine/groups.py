@@ -15,9 +15,9 @@ import numpy as np
 from scipy import sparse
 
 from spikerig.models.ir.network import Network
-from spikerig.sim.engine import layout, teams
+from spikerig.sim.engine import bulk, layout, teams
 from spikerig.sim.engine.group_data import NOT_RECORDED, GroupCode, Member, Recorder, Role, Synapses
-from spikerig.sim.engine.neurons import KernelForm
+from spikerig.sim.engine.neurons import KernelForm, Rule
 from spikerig.sim.engine.plan import GroupPlan
 from spikerig.sim.engine.stdp import Plasticity
 from spikerig.sim.engine.stdp_kernel import Learning, Memory
@@ -64,10 +64,12 @@ class Group:
             members=struct_array(Member, members),
             table=np.concatenate(tables, axis=1),
             synapses=self._list_synapses(net, size),
+            bulk=bulk.lay_out(net, {projection: plan.waits[projection] for projection in plan.in_bulk}, self.parts),
             size=size,
             integer=net.integer,
             skips_quiet_steps=plan.skips_quiet_steps,
         )
+        self._start_voltages = np.concatenate([forms[name].start_voltages() for name in plan.names])
         self.plasticity = None
         if plan.plastic:
             self.plasticity = Plasticity(net, [net.plastic[name] for name in plan.plastic], self.parts)
@@ -76,7 +78,7 @@ class Group:
         """Return the state from which a batch starts. It gets several threads only if it `is_alone` on the machine."""
         shares = self._shares if is_alone and self.plan.team_size > 1 else [self.code]
         memory = self.plasticity.at_rest(n_samples) if self.plasticity else None
-        return RunningGroup(teams.Team(self.code, shares, n_samples), memory)
+        return RunningGroup(teams.Team(self.code, shares, self._start_voltages, n_samples), memory)
 
     def advance(
         self,
@@ -114,19 +116,21 @@ class Group:
 
     def _member(self, forms: Mapping[str, KernelForm], name: str, column: int) -> Member:
         rule = forms[name].rule
-        targets = [projection.target for projection in self.plan.waits if projection.source == name]
+        outgoing = [projection for projection in self.plan.waits if projection.source == name]
         own_filters = [each for each in self.plan.filters.values() if each.feed.target == name]
         member = Member(
-            role=Role.GRADED if rule.is_graded else Role.SPIKING,
+            role=_role(rule),
             first=self.parts[name].start,
             stop=self.parts[name].stop,
             column=column,
             varies=forms[name].varies,
-            drives_spiking=any(not forms[target].rule.is_graded for target in targets),
+            drives_spiking=any(not forms[projection.target].rule.is_graded for projection in outgoing),
+            has_listed_synapses=any(projection not in self.plan.in_bulk for projection in outgoing),
             rectify=rule.rectify,
             has_current=rule.has_current,
             subtracts=rule.subtracts,
             refractory=rule.refractory,
+            resets_late=rule.resets_late,
             n_filters=len(own_filters),
         )
         if name not in self.plan.filters:
@@ -141,26 +145,34 @@ class Group:
     def _list_synapses(self, net: Network, size: int) -> Synapses:
         """Sort the synapses into bundles, by way of a sparse matrix with a row for each source neuron and wait."""
         has_ring = self.plan.has_ring
-        depth = 1 + max(self.plan.waits.values(), default=0)
+        depth = self.plan.depth
         if depth * size > _MOST_NEURON_SLOTS:
             raise UnsupportedError(
                 f"A cycle of {size:,} neurons may have delays of up to {_MOST_NEURON_SLOTS // size - 1} steps."
             )
-        distinct_waits = [0] if has_ring else sorted({0, *self.plan.waits.values()})
+        listed = {each: layout.list_synapses(net, each) for each in self.plan.waits if each not in self.plan.in_bulk}
+        # Only a projection's quickest synapses can wait for less than their delay.
+        waits = {
+            projection: np.where(synapses.delay == projection.delay, self.plan.waits[projection], synapses.delay)
+            for projection, synapses in listed.items()
+        }
+        distinct_waits = np.zeros(1, np.int32)
+        if not has_ring:
+            distinct_waits = np.unique(np.hstack([distinct_waits, *waits.values()]))
         rows_per_neuron = len(distinct_waits)
 
         rows = [np.empty(0, np.int32)]
         targets = [np.empty(0, np.int32)]
         weights = [np.empty(0)]
-        for projection, wait in self.plan.waits.items():
-            synapses = layout.list_synapses(net, projection)
+        for projection, synapses in listed.items():
             first_source = self.parts[projection.source].start
             first_target = self.parts[projection.target].start
             if has_ring:
                 rows.append(synapses.pre + first_source)
-                targets.append(synapses.post + (first_target + projection.delay * size))
+                targets.append(synapses.post + (first_target + synapses.delay * size))
             else:
-                rows.append((synapses.pre + first_source) * rows_per_neuron + distinct_waits.index(wait))
+                wait_numbers = np.searchsorted(distinct_waits, waits[projection]).astype(np.int32)
+                rows.append((synapses.pre + first_source) * rows_per_neuron + wait_numbers)
                 targets.append(synapses.post + first_target)
             weights.append(synapses.weight)
         coordinates = (np.concatenate(rows), np.concatenate(targets))
@@ -171,10 +183,16 @@ class Group:
         bundle_sources, wait_numbers = np.divmod(bundle_rows, rows_per_neuron)
         return Synapses(
             first_bundle=np.searchsorted(bundle_sources, np.arange(size + 1)).astype(np.uint32),
-            waits=np.array(distinct_waits, np.int32)[wait_numbers],
+            waits=distinct_waits.astype(np.int32)[wait_numbers],
             first_synapse=np.append(matrix.indptr[bundle_rows], matrix.nnz).astype(np.uint64),
             targets=matrix.indices.astype(np.uint32),
             weights=matrix.data,
             depth=depth,
             has_ring=has_ring,
         )
+
+
+def _role(rule: Rule) -> Role:
+    if rule.is_graded:
+        return Role.GRADED
+    return Role.INTEGRATING if rule.emits_voltage else Role.SPIKING

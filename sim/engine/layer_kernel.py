@@ -1,4 +1,4 @@
-"""The kernel that runs a layer, which is a population in no cycle.
+"""The kernel that runs a layer, which is a population in no cycle, except that each neuron may feed itself.
 
 A layer's *drive*, which is its weighted input, is known for all steps in advance. So the kernel takes one block of
 neurons through every step while their state is in the cache, and then goes on to the next block.
@@ -12,12 +12,13 @@ from __future__ import annotations
 import numpy as np
 from numba import njit
 
-from spikerig.models.kernels.lif_compiled import after_spike, charged, decayed, fires
+from spikerig.models.kernels.lif_compiled import after_spike, charged, charged_and_reset, decayed, fires
 from spikerig.sim.engine.neurons import (
     BIAS,
     BLOCK,
     CURRENT_BIAS,
     CURRENT_DECAY,
+    FEEDBACK,
     RESET_TERM,
     THRESHOLD,
     VOLTAGE_DECAY,
@@ -28,8 +29,9 @@ from spikerig.support.arrays import Array
 from spikerig.support.jit import kernel
 
 # The rows of a state, whose columns match those of the table. A neuron is refractory while its steps left are over 0.
-N_STATE_ROWS = 3
-VOLTAGE, CURRENT, STEPS_LEFT = range(N_STATE_ROWS)
+# The last row is 1 where a neuron fired in the step before. Only late resets and feedback keep it up to date.
+N_STATE_ROWS = 4
+VOLTAGE, CURRENT, STEPS_LEFT, FIRED = range(N_STATE_ROWS)
 
 
 @kernel()
@@ -89,19 +91,38 @@ def step_block(
         floor = 0.0 if rule.rectify else -np.inf
         for i in range(unsigned(count)):
             out[first + i] = max(drive[first + i] + table[BIAS, column + i], floor)
-    elif rule.has_current or rule.refractory:
+    elif rule.emits_voltage:
         for i in range(unsigned(count)):
             j = column + i
-            current = table.dtype.type(drive[first + i])
-            current += decayed(state[CURRENT, j], table[CURRENT_DECAY, j], rule.integer) + table[CURRENT_BIAS, j]
-            is_refractory = state[STEPS_LEFT, j] > 0
-            held_voltage = state[VOLTAGE, j]
-            voltage, is_over = _integrate(rule, table, j, held_voltage, current)
-            spike = is_over & (not is_refractory)  # `and` would be a branch
-            state[VOLTAGE, j] = held_voltage if is_refractory else voltage
+            current = _next_current(rule, table, j, state[CURRENT, j], table.dtype.type(drive[first + i]))
+            kept = decayed(state[VOLTAGE, j], table[VOLTAGE_DECAY, j], rule.integer)
+            voltage = charged(kept, current, table[BIAS, j], rule.integer)
+            state[VOLTAGE, j] = voltage
             state[CURRENT, j] = current
+            out[first + i] = voltage
+    elif rule.resets_late:
+        for i in range(unsigned(count)):
+            j = column + i
+            arriving = table.dtype.type(drive[first + i]) + state[FIRED, j] * table[FEEDBACK, j]
+            current = _next_current(rule, table, j, state[CURRENT, j], arriving)
+            kept = decayed(state[VOLTAGE, j], table[VOLTAGE_DECAY, j], rule.integer)
+            late_reset = state[FIRED, j] * table[RESET_TERM, j]
+            voltage = charged_and_reset(kept, current, table[BIAS, j], late_reset, rule.integer)
+            spike = fires(voltage, table[THRESHOLD, j], False)
+            state[VOLTAGE, j] = voltage
+            state[CURRENT, j] = current
+            state[FIRED, j] = spike
             out[first + i] = spike
-            state[STEPS_LEFT, j] = rule.refractory if spike else state[STEPS_LEFT, j] - 1
+    elif rule.has_feedback:
+        for i in range(unsigned(count)):
+            j = column + i
+            arriving = table.dtype.type(drive[first + i]) + state[FIRED, j] * table[FEEDBACK, j]
+            spike = _step_neuron(rule, table, state, j, arriving)
+            state[FIRED, j] = spike
+            out[first + i] = spike
+    elif rule.has_current or rule.refractory:
+        for i in range(unsigned(count)):
+            out[first + i] = _step_neuron(rule, table, state, column + i, table.dtype.type(drive[first + i]))
     else:  # the voltage is the only state
         for i in range(unsigned(count)):
             j = column + i
@@ -111,7 +132,29 @@ def step_block(
             out[first + i] = spike
 
 
-@njit
+@njit(_nrt=False, forceinline=True)
+def _next_current(rule: Rule, table: Array, column: int, current: float, drive: float) -> float:
+    kept = decayed(current, table[CURRENT_DECAY, column], rule.integer)
+    next_current: float = kept + drive + table[CURRENT_BIAS, column]
+    return next_current
+
+
+@njit(_nrt=False, forceinline=True)
+def _step_neuron(rule: Rule, table: Array, state: Array, column: int, drive: float) -> bool:
+    """Advance a neuron that has a current and a refractory period, and tell whether it fires."""
+    current = _next_current(rule, table, column, state[CURRENT, column], drive)
+    steps_left = state[STEPS_LEFT, column]
+    is_refractory = steps_left > 0
+    held_voltage = state[VOLTAGE, column]
+    voltage, is_over = _integrate(rule, table, column, held_voltage, current)
+    spike: bool = is_over & (not is_refractory)  # `and` would be a branch
+    state[VOLTAGE, column] = held_voltage if is_refractory else voltage
+    state[CURRENT, column] = current
+    state[STEPS_LEFT, column] = rule.refractory if spike else steps_left - 1
+    return spike
+
+
+@njit(_nrt=False, forceinline=True)
 def _integrate(rule: Rule, table: Array, column: int, voltage: float, current: float) -> tuple[float, bool]:
     """Return a neuron's next voltage, after any reset, and whether it fires.
 

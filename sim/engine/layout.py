@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from spikerig.models.ir.delays import Delayed
 from spikerig.models.ir.network import Network
 from spikerig.models.ir.projections import Projection, Sparse
 from spikerig.support.arrays import Array, Shape
@@ -20,11 +21,15 @@ _IMAGE_AXES = 3
 
 
 class SynapseList(NamedTuple):
-    """Each synapse's source and target neuron, in the engine's order, and its weight with the exponent applied."""
+    """Each synapse's source and target neuron, in the engine's order, and its weight with the exponent applied.
+
+    `delay` has each synapse's steps, or one number for all of them.
+    """
 
     pre: Array
     post: Array
     weight: Array
+    delay: Array
 
 
 def is_image(shape: Shape) -> bool:
@@ -71,6 +76,11 @@ def side_by_side(sizes: Mapping[str, int]) -> dict[str, slice]:
     return parts
 
 
+def has_one_delay(projection: Projection) -> bool:
+    """Tell whether all of a projection's synapses take the same number of steps."""
+    return projection.longest_delay == projection.delay
+
+
 def list_synapses(net: Network, projection: Projection) -> SynapseList:
     """List the synapses of any projection of `net`."""
     if isinstance(projection, Sparse):
@@ -83,4 +93,7 @@ def list_synapses(net: Network, projection: Projection) -> SynapseList:
         weight = matrix.data
     source_shape = net[projection.source].shape
     target_shape = net[projection.target].shape
-    return SynapseList(positions(source_shape, pre), positions(target_shape, post), weight)
+    delay = np.array(projection.delay, np.int32)
+    if isinstance(projection, Delayed):
+        delay = delay + projection.delays
+    return SynapseList(positions(source_shape, pre), positions(target_shape, post), weight, delay)

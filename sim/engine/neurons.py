@@ -17,12 +17,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from spikerig.models.ir.network import Network
-from spikerig.models.neurons import LIF, Graded, Input
+from spikerig.models.neurons import LIF, Graded, Input, Integrator
 from spikerig.sim.engine import layout
-from spikerig.support.arrays import Array, Shape
+from spikerig.support.arrays import Array, Shape, as_parameter
 from spikerig.support.errors import UnsupportedError
 
 BLOCK = 512  # neurons that are updated together, whose state stays in the first-level cache
+_UNUSED = np.zeros(())
 
 
 class Rule(NamedTuple):
@@ -30,12 +31,15 @@ class Rule(NamedTuple):
 
     Attributes:
         integer: Whether it computes as the chip does.
-        is_graded: Whether it emits its drive plus a bias, and has no state. Otherwise it integrates and fires.
+        is_graded: Whether it emits its drive plus a bias, and has no state. Otherwise it has a voltage.
         rectify: Whether a graded population emits a negative sum as zero.
         leaks: Whether any voltage decays.
         has_current: Whether the current is more than the drive of the same step.
         subtracts: Whether a spike resets by subtraction.
         refractory: The number of steps for which a neuron is held after a spike.
+        emits_voltage: Whether it emits its voltage, and never fires.
+        resets_late: Whether the subtraction waits for the next step.
+        has_feedback: Whether a neuron's spike is part of its own drive in the next step.
     """
 
     integer: bool
@@ -45,13 +49,22 @@ class Rule(NamedTuple):
     has_current: bool = False
     subtracts: bool = False
     refractory: int = 0
+    emits_voltage: bool = False
+    resets_late: bool = False
+    has_feedback: bool = False
+
+    @property
+    def fires(self) -> bool:
+        """Whether the population has a threshold."""
+        return not (self.is_graded or self.emits_voltage)
 
 
 class Parameters(NamedTuple):
     """The rows of a table of parameters. Each broadcasts to the population's shape.
 
     A graded population has only a bias. A neuron fires above its `threshold`. The `reset_term` is the reset voltage
-    or, where a spike resets by subtraction, minus the threshold.
+    or, where a spike resets by subtraction, minus the threshold. `feedback` is the weight of a neuron's synapse onto
+    itself, which only a layer reads.
     """
 
     bias: Array
@@ -60,9 +73,10 @@ class Parameters(NamedTuple):
     reset_term: Array
     current_bias: Array
     current_decay: Array
+    feedback: Array = _UNUSED
 
 
-BIAS, VOLTAGE_DECAY, THRESHOLD, RESET_TERM, CURRENT_BIAS, CURRENT_DECAY = range(len(Parameters._fields))
+BIAS, VOLTAGE_DECAY, THRESHOLD, RESET_TERM, CURRENT_BIAS, CURRENT_DECAY, FEEDBACK = range(len(Parameters._fields))
 
 
 class KernelForm(NamedTuple):
@@ -73,12 +87,14 @@ class KernelForm(NamedTuple):
         rule: The switches of its update.
         parameters: The numbers of its update.
         can_rest: Whether, without a drive, it emits nothing, and its voltages only decay.
+        start_voltage: The voltage before the first step, which broadcasts to the shape.
     """
 
     shape: Shape
     rule: Rule
     parameters: Parameters
     can_rest: bool
+    start_voltage: Array = _UNUSED
 
     @property
     def is_plain_sum(self) -> bool:
@@ -97,14 +113,27 @@ class KernelForm(NamedTuple):
 
     @property
     def is_exact_in_float32(self) -> bool:
-        """Whether the population is an integer one whose decays are all 0 or powers of two."""
-        if not self.rule.integer:
+        """Whether the population is an integer one whose decays are all 0 or powers of two.
+
+        A late reset is one more term in the voltage, with which a partial sum can pass 24 bits.
+        """
+        if not self.rule.integer or self.rule.resets_late:
             return False
         for decay in (self.parameters.voltage_decay, self.parameters.current_decay):
             mantissa, _ = np.frexp(decay)
             if ((mantissa != 0) & (mantissa != 0.5)).any():
                 return False
         return True
+
+    def with_feedback(self, weight: Array) -> KernelForm:
+        """Return the form in which each spike adds `weight` to its own neuron's drive in the next step."""
+        feedback = as_parameter(weight, self.shape, "The feedback")
+        rule = self.rule._replace(has_feedback=True)
+        return self._replace(rule=rule, parameters=self.parameters._replace(feedback=feedback))
+
+    def start_voltages(self) -> Array:
+        """Return each neuron's voltage before the first step, in the engine's order."""
+        return layout.to_engine(np.broadcast_to(self.start_voltage, self.shape), self.shape)
 
     def layer_table(self, block: int = BLOCK) -> Array:
         """Return the table in the fastest exact type. If its columns repeat, only about `block` of them are kept."""
@@ -135,6 +164,7 @@ def _lif_form(lif: LIF, integer: bool) -> KernelForm:
         has_current=bool(lif.current_decay.any() or lif.current_bias.any()),
         subtracts=subtracts,
         refractory=lif.refractory,
+        resets_late=lif.reset_delay,
     )
     parameters = Parameters(
         bias=lif.voltage_bias,
@@ -147,12 +177,27 @@ def _lif_form(lif: LIF, integer: bool) -> KernelForm:
     )
     stays_below_threshold = not subtracts and bool((lif.threshold > np.maximum(lif.reset_voltage, 0)).all())
     changes_by_itself = rule.refractory > 0 or rule.has_current or lif.voltage_bias.any()
-    return KernelForm(lif.shape, rule, parameters, can_rest=stays_below_threshold and not changes_by_itself)
+    starts_below_threshold = bool((lif.start_voltage <= parameters.threshold).all())
+    can_rest = starts_below_threshold and stays_below_threshold and not changes_by_itself
+    return KernelForm(lif.shape, rule, parameters, can_rest, lif.start_voltage)
+
+
+def _integrator_form(integrator: Integrator, integer: bool) -> KernelForm:
+    """An integrator is charged as a LIF neuron is, and has a threshold that no voltage passes."""
+    parameters = Parameters(
+        bias=integrator.voltage_bias,
+        voltage_decay=integrator.voltage_decay,
+        threshold=np.array(np.inf),
+        reset_term=_UNUSED,
+        current_bias=integrator.current_bias,
+        current_decay=integrator.current_decay,
+    )
+    rule = Rule(integer, leaks=True, has_current=True, emits_voltage=True)
+    return KernelForm(integrator.shape, rule, parameters, can_rest=False, start_voltage=integrator.start_voltage)
 
 
 def _graded_form(graded: Graded, integer: bool) -> KernelForm:
-    unused = np.zeros(())
-    parameters = Parameters(graded.bias, unused, unused, unused, unused, unused)
+    parameters = Parameters(graded.bias, _UNUSED, _UNUSED, _UNUSED, _UNUSED, _UNUSED)
     rule = Rule(integer, is_graded=True, rectify=graded.rectify)
     return KernelForm(graded.shape, rule, parameters, can_rest=not graded.bias.any())
 
@@ -162,7 +207,12 @@ def _input_form(port: Input, integer: bool) -> KernelForm:
     return _graded_form(Graded(port.shape), integer)
 
 
-FORMS: Mapping[type, Callable[[Any, bool], KernelForm]] = {Input: _input_form, LIF: _lif_form, Graded: _graded_form}
+FORMS: Mapping[type, Callable[[Any, bool], KernelForm]] = {
+    Input: _input_form,
+    LIF: _lif_form,
+    Integrator: _integrator_form,
+    Graded: _graded_form,
+}
 
 
 def kernel_forms(net: Network) -> dict[str, KernelForm]:

@@ -12,6 +12,7 @@ A circuit and a cycle are both *groups*, for which `_plan_group` chooses:
 
 - which populations run as *filters*, that is, as further synaptic currents of the neurons that they feed;
 - whether delayed spikes wait in a *ring* of each neuron's future input, or in a *queue* of lists of synapses;
+- which projections are sent *in bulk*, with vector instructions, and not synapse by synapse;
 - how many threads share one sample, as a *team*.
 """
 
@@ -20,12 +21,13 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import TypeAlias
 
+import numpy as np
 from numba import config
 
 from spikerig.models.ir.network import Network
 from spikerig.models.ir.plasticity import STDP
-from spikerig.models.ir.projections import Conv, OneToOne, Projection, Sparse
-from spikerig.sim.engine import dots, gather, threads
+from spikerig.models.ir.projections import Conv, Dense, OneToOne, Projection, Sparse
+from spikerig.sim.engine import dots, gather, layout, threads
 from spikerig.sim.engine.neurons import BLOCK, KernelForm, kernel_forms
 from spikerig.sim.engine.plan import (
     ALL_FAST_PATHS,
@@ -49,6 +51,7 @@ _TINY_NETWORK = 16  # neurons and inputs, too few to fill a vector layer by laye
 _SMALL_RECURRENT_NETWORK = 64  # neurons and inputs
 _SMALL_RING = 2**22  # neurons times steps of delay
 _LEAST_BUNDLE = 8  # synapses of one source and delay, below which queueing them costs more than a ring
+_LEAST_BULK = 16  # target neurons, below which vectors gain nothing
 _LEAST_STACKED_LAYERS = 2
 
 # A team's threads meet at every step, so a team pays only where a step takes long: with this many synapses for each
@@ -109,6 +112,11 @@ def choose_paths(
         name = names[0]  # a component without a cycle has only one
         if name in inputs or name in stack:
             continue
+        if feedback := _own_feedback(net, forms, names):
+            stages.append(Stage(Path.LAYER, names, feedback=feedback))
+            reason = "Each neuron feeds only itself, a step later, so it runs through all steps at once."
+            choices.append(PathChoice(name, Path.LAYER.value, reason))
+            continue
         if net.is_recurrent(names):
             cycle = _plan_group(net, forms, names, filters, fast_paths)
             stages.append(Stage(Path.CYCLE, cycle.names, cycle))
@@ -138,6 +146,15 @@ def obstacle_to_stack(net: Network, n_steps: int | None, voltages: bool) -> str 
     return None
 
 
+def _own_feedback(net: Network, forms: Forms, component: Sequence[str]) -> list[Projection]:
+    """Return a component's cycles if each only leads from a spiking neuron back to that neuron, in one step."""
+    name = component[0]
+    if len(component) > 1 or not forms[name].rule.fires:
+        return []
+    loops = [projection for projection in net.incoming[name] if projection.source == name]
+    return loops if all(isinstance(loop, OneToOne) and loop.delay == 1 for loop in loops) else []
+
+
 def _is_join(net: Network, forms: Forms, name: str) -> bool:
     return forms[name].is_plain_sum and all(isinstance(projection, OneToOne) for projection in net.incoming[name])
 
@@ -164,7 +181,7 @@ def _reason_for_circuit(net: Network, filters: Collection[str]) -> str | None:
         return f"The network has only {size} neurons and inputs, too few to fill a vector layer by layer."
 
     is_sparse = all(isinstance(projection, Sparse | OneToOne) for projection in net.projections)
-    longest_delay = max(projection.delay for projection in net.projections)
+    longest_delay = max(projection.longest_delay for projection in net.projections)
     if is_sparse and (has_cycle or size * (1 + longest_delay) <= _SMALL_RING):
         return "The network is sparse and sends only spikes, so a synapse costs nothing until its source fires."
     return None
@@ -190,7 +207,9 @@ def _stack_operation(
     """Return the operation with which a population can follow those in `stack`, or None if it cannot."""
     form = forms[name]
     incoming = net.incoming[name]
-    if any(projection.delay or projection.source not in stack for projection in incoming):
+    if any(projection.longest_delay or projection.source not in stack for projection in incoming):
+        return None
+    if form.rule.emits_voltage or form.start_voltage.any():
         return None
     emits_bytes = net.ranges[name].low >= 0 and net.ranges[name].high <= 255
     if not (emits_bytes and form.is_exact_in_float32 and form.varies_only_by_channel):
@@ -259,27 +278,63 @@ def _plan_group(
             else:
                 waits[projection] = projection.delay
 
-    shared = [name for name in names if not forms[name].rule.is_graded and net[name].size >= BLOCK]
+    shared = [name for name in names if forms[name].rule.fires and net[name].size >= BLOCK]
+    size = sum(net[name].size for name in names)
+    depth = 1 + max((_longest_wait(projection, wait) for projection, wait in waits.items()), default=0)
+    is_ring_small = depth * size <= _SMALL_RING
+    # What is sent in bulk can wait only in a ring.
+    in_bulk = [each for each, wait in waits.items() if _suits_bulk(net, each) and (is_ring_small or not wait)]
+    needs_ring = any(waits[projection] for projection in in_bulk)
     return GroupPlan(
         names=names,
         filters=filters,
         waits=waits,
+        in_bulk=in_bulk,
+        depth=depth,
         plastic=plastic,
-        has_ring=_suits_ring(net, names, waits),
+        has_ring=needs_ring or _suits_ring(net, waits, size, is_ring_small),
         skips_quiet_steps=not plastic and not filters and all(forms[name].can_rest for name in names),
         shared=shared,
         team_size=1 if plastic else _team_size(net, shared, waits, fast_paths),
     )
 
 
-def _suits_ring(net: Network, names: Sequence[str], waits: Mapping[Projection, int]) -> bool:
-    """A ring beats a queue where each neuron has few synapses that wait, as long as the ring stays small."""
-    waiting = [projection for projection, wait in waits.items() if wait]
+def _longest_wait(projection: Projection, shortest_wait: int) -> int:
+    return shortest_wait if layout.has_one_delay(projection) else projection.longest_delay
+
+
+def _suits_bulk(net: Network, projection: Projection) -> bool:
+    """Dense rows suit spikes. One to one, vectors suit values, since nearly every neuron emits one at every step."""
+    source = net[projection.source]
+    target = net[projection.target]
+    if target.size < _LEAST_BULK:
+        return False
+    if source.emits_spikes:
+        return isinstance(projection, Dense)
+    return isinstance(projection, OneToOne) and source.shape == target.shape
+
+
+def _suits_ring(net: Network, waits: Mapping[Projection, int], size: int, is_ring_small: bool) -> bool:
+    """Tell whether a ring beats a queue in a group of `size` neurons.
+
+    It does where each neuron has few synapses that wait, as long as the ring stays small. It also does where one
+    neuron's synapses have many delays, since the queue would then be larger than the ring.
+    """
+    waiting = [projection for projection, wait in waits.items() if _longest_wait(projection, wait)]
+    n_bundles = [_count_bundles(net, projection) for projection in waiting]
+    if max(n_bundles, default=0) > size:
+        return True
     n_synapses = sum(net.n_synapses(projection) for projection in waiting)
-    n_bundles = sum(net[projection.source].size for projection in waiting)
-    depth = 1 + max(waits.values(), default=0)
-    size = sum(net[name].size for name in names)
-    return n_synapses < _LEAST_BUNDLE * n_bundles and depth * size <= _SMALL_RING
+    return n_synapses < _LEAST_BUNDLE * sum(n_bundles) and is_ring_small
+
+
+def _count_bundles(net: Network, projection: Projection) -> int:
+    """Count the pairs of a source neuron and a delay among a projection's synapses."""
+    n_sources = net[projection.source].size
+    if layout.has_one_delay(projection):
+        return n_sources
+    synapses = layout.list_synapses(net, projection)
+    return len(np.unique(synapses.delay.astype(np.int64) * n_sources + synapses.pre))
 
 
 def _team_size(net: Network, shared: Sequence[str], projections: Collection[Projection], fast_paths: FastPaths) -> int:

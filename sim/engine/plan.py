@@ -67,6 +67,9 @@ class GroupPlan(NamedTuple):
         names: The populations, in the order in which a step updates them. Filters come just before what they feed.
         filters: The populations that run as filters.
         waits: Each static projection inside the group, except the filters' two, and the steps that its spikes wait.
+            If its synapses differ in their delays, this is the wait of the quickest.
+        in_bulk: Those of the projections that are sent with vector instructions, and not synapse by synapse.
+        depth: One more than the longest wait of any synapse.
         plastic: The names of the plastic projections inside the group.
         has_ring: Whether spikes wait in a ring of future drives. Otherwise they wait in a queue.
         skips_quiet_steps: Whether a step only decays the voltages while no spike is on its way.
@@ -77,6 +80,8 @@ class GroupPlan(NamedTuple):
     names: Sequence[str]
     filters: Mapping[str, Filter]
     waits: Mapping[Projection, int]
+    in_bulk: Sequence[Projection]
+    depth: int
     plastic: Sequence[str]
     has_ring: bool
     skips_quiet_steps: bool
@@ -95,11 +100,15 @@ class Operation(IntEnum):
 
 
 class Stage(NamedTuple):
-    """One layer, one join, or one cycle. Only a cycle has a `group`."""
+    """One layer, one join, or one cycle. Only a cycle has a `group`.
+
+    A layer's `feedback` is the projections by which each of its neurons drives itself in the next step.
+    """
 
     path: Path
     names: Sequence[str]
     group: GroupPlan | None = None
+    feedback: Sequence[Projection] = ()
 
 
 class Plan(NamedTuple):

@@ -18,27 +18,33 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from spikerig.models.ir.network import Network
+from spikerig.models.ir.projections import Projection
 from spikerig.sim import stepping
 from spikerig.sim.backend import Trace
 from spikerig.sim.engine import layout
 from spikerig.sim.engine.groups import Group, RunningGroup
-from spikerig.sim.engine.layer_kernel import N_STATE_ROWS, run_layer
+from spikerig.sim.engine.layer_kernel import N_STATE_ROWS, VOLTAGE, run_layer
 from spikerig.sim.engine.neurons import KernelForm, Rule, kernel_forms
 from spikerig.sim.engine.paths import choose_paths
 from spikerig.sim.engine.plan import Path, Plan, Stage
 from spikerig.sim.engine.stack import Stack
-from spikerig.sim.engine.synapses import Synapses, compile_projection
+from spikerig.sim.engine.synapses import Synapses, compile_projection, compile_with_delays
 from spikerig.sim.engine.threads import Recruit
 from spikerig.sim.signals import Signals, distinct_steps, extent, is_constant, signal_dtype
 from spikerig.support.arrays import Array, check_free_memory
 
 
 class Feed(NamedTuple):
-    """A projection from an earlier stage, compiled."""
+    """A projection from an earlier stage, compiled.
+
+    With one `delay`, it reads its source's past. If its synapses differ in their delays, it reads the present instead,
+    and writes up to `steps_ahead` into the future.
+    """
 
     source: str
-    delay: int
     synapses: Synapses
+    delay: int = 0
+    steps_ahead: int = 0
 
 
 class Layer(NamedTuple):
@@ -47,6 +53,7 @@ class Layer(NamedTuple):
     name: str
     rule: Rule
     table: Array
+    start_voltages: Array | None  # None if all are zero
 
 
 class Join(NamedTuple):
@@ -106,6 +113,8 @@ class Program:
         n_bytes = sum(group.code.delay_bytes for group in groups)
         for name, delay in self.longest_delay.items():
             n_bytes += delay * self.sizes[name] * np.dtype(self.dtypes[name]).itemsize
+        for name, feeds in self.feeds.items():
+            n_bytes += sum(feed.steps_ahead for feed in feeds) * self.sizes[name] * np.dtype(np.float64).itemsize
         return n_bytes
 
 
@@ -115,12 +124,21 @@ def _compile_stage(net: Network, forms: Mapping[str, KernelForm], stage: Stage) 
     (name,) = stage.names
     if stage.path == Path.JOIN:
         return Join(name)
-    return Layer(name, forms[name].rule, forms[name].layer_table())
+    form = forms[name]
+    if stage.feedback:
+        form = form.with_feedback(sum(loop.weight * 2.0**loop.exponent for loop in stage.feedback))
+    return Layer(name, form.rule, form.layer_table(), form.start_voltages() if form.start_voltage.any() else None)
 
 
 def _compile_feeds(net: Network, name: str, stage: Stage) -> list[Feed]:
     from_outside = [projection for projection in net.incoming[name] if projection.source not in stage.names]
-    return [Feed(each.source, each.delay, compile_projection(net, each)) for each in from_outside]
+    return [_compile_feed(net, projection) for projection in from_outside]
+
+
+def _compile_feed(net: Network, projection: Projection) -> Feed:
+    if layout.has_one_delay(projection):
+        return Feed(projection.source, compile_projection(net, projection), delay=projection.delay)
+    return Feed(projection.source, compile_with_delays(net, projection), steps_ahead=projection.longest_delay)
 
 
 def _compact_dtype(net: Network, name: str) -> DTypeLike:
@@ -149,6 +167,7 @@ class Simulation(stepping.Simulation):
         self._layer_states: dict[str, Array] = {}
         self._running_groups: dict[Group, RunningGroup] = {}
         self._pasts: Signals = {}  # the last steps of each population that is read with a delay
+        self._futures: dict[Feed, Array] = {}  # what each feed that writes ahead has sent to the coming steps
         # What belongs to one advance.
         self._n_samples = 0
         self._n_steps = 0
@@ -229,7 +248,7 @@ class Simulation(stepping.Simulation):
             carried = None
         else:
             shape = (self._n_samples, self._n_steps, size)
-            carried = self._layer_state(name) if self._carries else None
+            carried = self._layer_state(layer) if self._carries or layer.start_voltages is not None else None
         out = np.empty(shape, self.program.dtypes[name])
         voltages = np.empty(shape) if name in trace.voltages else None
 
@@ -245,10 +264,10 @@ class Simulation(stepping.Simulation):
         self._record(trace.activity, join.name, total)
 
     def _run_cycle(self, cycle: Group, trace: Trace) -> None:
-        drives = [self._sum_drive(name, self.program.drive_dtype) for name in cycle.parts]
-        if any(drive.shape[1] > 1 for drive in drives):
+        drives = [self._sum_drive(name, np.float64) for name in cycle.parts]
+        if len({drive.shape[1] for drive in drives}) > 1:
             drives = [self._at_every_step(drive) for drive in drives]
-        drive = np.ascontiguousarray(np.concatenate(drives, axis=2, dtype=np.float64))
+        drive = np.ascontiguousarray(np.concatenate(drives, axis=2)) if len(drives) > 1 else drives[0]
         shape = (self._n_samples, self._n_steps, cycle.code.size)
         out = np.zeros(shape, np.result_type(*[self.program.dtypes[name] for name in cycle.parts]))
         voltages = np.empty(shape) if any(name in trace.voltages for name in cycle.parts) else None
@@ -266,12 +285,28 @@ class Simulation(stepping.Simulation):
         size = self.program.sizes[name]
         arriving = [self._delayed(feed.source, feed.delay) for feed in feeds]
         n_steps = max((activity.shape[1] for activity in arriving), default=1)
+        if any(feed.steps_ahead for feed in feeds):
+            n_steps = self._n_steps
         drive = np.zeros((self._n_samples, n_steps, size), dtype)
         for feed, activity in zip(feeds, arriving, strict=True):
             if activity.shape[1] < n_steps:
                 activity = np.repeat(activity, n_steps, axis=1)
-            feed.synapses(activity.reshape(-1, activity.shape[2]), drive.reshape(-1, size))
+            if feed.steps_ahead:
+                self._send_ahead(feed, activity, drive)
+            else:
+                feed.synapses(activity.reshape(-1, activity.shape[2]), drive.reshape(-1, size))
         return drive
+
+    def _send_ahead(self, feed: Feed, activity: Array, drive: Array) -> None:
+        """Add to `drive` what a feed delivers during this advance, and keep what it delivers later."""
+        n_samples, n_steps, size = drive.shape
+        if feed not in self._futures:
+            self._futures[feed] = np.zeros((n_samples, feed.steps_ahead, size), drive.dtype)
+        for sample, future in enumerate(self._futures[feed]):
+            timeline = np.concatenate([future, np.zeros_like(drive[sample])])
+            feed.synapses(activity[sample], timeline)
+            drive[sample] += timeline[:n_steps]
+            future[...] = timeline[n_steps:]
 
     def _emit(self, name: str, activity: Array) -> None:
         """Keep a population's activity for the later stages."""
@@ -310,10 +345,13 @@ class Simulation(stepping.Simulation):
             if name in recording:
                 self._record(recording, name, values[..., part])
 
-    def _layer_state(self, name: str) -> Array:
-        if name not in self._layer_states:
-            self._layer_states[name] = np.zeros((self._n_samples, N_STATE_ROWS, self.program.sizes[name]))
-        return self._layer_states[name]
+    def _layer_state(self, layer: Layer) -> Array:
+        if layer.name not in self._layer_states:
+            state = np.zeros((self._n_samples, N_STATE_ROWS, self.program.sizes[layer.name]))
+            if layer.start_voltages is not None:
+                state[:, VOLTAGE] = layer.start_voltages
+            self._layer_states[layer.name] = state
+        return self._layer_states[layer.name]
 
     def _running(self, group: Group) -> RunningGroup:
         if group not in self._running_groups:

@@ -88,8 +88,8 @@ class _AddRows(NamedTuple):
 
     Attributes:
         total: The sums, one for each weight of a row. They start from zero if `first_event` is 0.
-        weights: The rows of weights, in float64 or packed. Packed ones are summed in 16 bits, and the caller sees to
-            it that this cannot overflow.
+        weights: The rows of weights, as floats or packed. Floats are summed in float64. Packed ones are summed in 16
+            bits, and the caller sees to it that this cannot overflow.
         runs: The runs of one output pixel.
         n_runs: Their number.
         starts: Each source pixel's first event.
@@ -131,7 +131,7 @@ def row_adder(row_bytes: int) -> Any:
     ) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             row_type = ir.VectorType(context.get_value_type(weights.dtype), row_bytes * 8 // weights.dtype.bitwidth)
-            sums_class = _FloatSums if weights.dtype == types.float64 else _PackedSums
+            sums_class = _PackedSums if weights.dtype == types.int16 else _FloatSums
             arguments = _AddRows(*plain_arguments(context, builder, signature, args))
             _emit_add_rows(builder, arguments, sums_class(builder, row_type))
             return context.get_dummy_value()
@@ -163,7 +163,7 @@ def _emit_add_rows(builder: Any, arguments: _AddRows, sums: _FloatSums | _Packed
         rows = builder.gep(builder.bitcast(arguments.weights, sums.row_type.as_pointer()), [row_shift])
         with cgutils.for_range(builder, stop, start=start) as event_loop:
             if arguments.values is None:
-                value = sums.row_type.element(1)
+                value = sums.one
             else:
                 value = builder.load(builder.gep(arguments.values, [event_loop.index]))
             neuron = read_index(arguments.neurons, event_loop.index)
@@ -190,24 +190,27 @@ def _never_unroll(back_edge: Any) -> None:
 
 
 class _FloatSums:
-    """Emits the sum of rows of float64 weights."""
+    """Emits the sum of rows of float32 or float64 weights, in float64."""
 
     def __init__(self, builder: Any, row_type: Any) -> None:
         self.builder = builder
         self.row_type = row_type
-        self.sum = cgutils.alloca_once_value(builder, row_type(None))
+        self.one = ir.DoubleType()(1)
+        self.sum_type = ir.VectorType(ir.DoubleType(), row_type.count)
+        self.sum = cgutils.alloca_once_value(builder, self.sum_type(None))
 
     def add(self, row: Any, value: Any) -> None:
         """Add `row * value` to the sum."""
         builder = self.builder
-        product = builder.fmul(row, splat(builder, value, self.row_type))
+        widened = row if self.row_type == self.sum_type else builder.fpext(row, self.sum_type)
+        product = builder.fmul(widened, splat(builder, value, self.sum_type))
         builder.store(builder.fadd(builder.load(self.sum), product), self.sum)
 
     def flush(self, total: Any, scale: Any, overwrite: bool) -> None:
         """Add the sum times `scale` to the array `total`, or `overwrite` the array with it."""
         builder = self.builder
-        address = builder.bitcast(total, self.row_type.as_pointer())
-        result = builder.fmul(builder.load(self.sum), splat(builder, scale, self.row_type))
+        address = builder.bitcast(total, self.sum_type.as_pointer())
+        result = builder.fmul(builder.load(self.sum), splat(builder, scale, self.sum_type))
         if not overwrite:
             result = builder.fadd(builder.load(address, align=1), result)
         builder.store(result, address, align=1)
@@ -222,6 +225,7 @@ class _PackedSums:
     def __init__(self, builder: Any, row_type: Any) -> None:
         self.builder = builder
         self.row_type = row_type
+        self.one = row_type.element(1)
         self.words = cgutils.alloca_once_value(builder, row_type(None))
         self.high_bytes = cgutils.alloca_once_value(builder, row_type(None))
         self.values = cgutils.alloca_once_value(builder, row_type.element(0))

@@ -272,8 +272,10 @@ def _fire(code: StackCode, task: Task, work: Work, scratch: Scratch, drive: Arra
 
 @njit(inline="always")
 def _as_rule(row: Rule) -> Rule:
-    """Copy a row of a structured array into a tuple, which stays in registers."""
-    return Rule(True, row.is_graded, row.rectify, row.leaks, row.has_current, row.subtracts, row.refractory)
+    """Copy a row of a structured array into a tuple, which stays in registers. A stack has none of the last three."""
+    return Rule(
+        True, row.is_graded, row.rectify, row.leaks, row.has_current, row.subtracts, row.refractory, False, False, False
+    )
 
 
 @njit(inline="always")

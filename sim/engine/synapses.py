@@ -21,14 +21,17 @@ from spikerig.models.ir.projections import Conv, Dense, OneToOne, Projection
 from spikerig.sim.engine import layout
 from spikerig.sim.engine.gather import Gather
 from spikerig.support.arrays import Array, Shape
+from spikerig.support.errors import UnsupportedError
 from spikerig.support.jit import kernel
+
+_MOST_TARGETS = 2**32  # so that they can be numbered in 32 bits
 
 # Adds the effect of (frames, source size) activity to a (frames, target size) drive.
 Synapses: TypeAlias = Callable[[Array, Array], None]
 
 
 def compile_projection(net: Network, projection: Projection) -> Synapses:
-    """Lay out the weights of a projection of `net` for the kernel that suits it."""
+    """Lay out the weights of a projection of `net` for the kernel that suits it. The caller sees to its one delay."""
     source = net[projection.source]
     target = net[projection.target]
     weight_dtype = np.int32 if net.integer else np.float64
@@ -44,10 +47,27 @@ def compile_projection(net: Network, projection: Projection) -> Synapses:
         return partial(_pool, np.ascontiguousarray(weights, weight_dtype))
 
     synapses = layout.list_synapses(net, projection)
-    by_source = sparse.csr_array((synapses.weight, (synapses.pre, synapses.post)), shape=(source.size, target.size))
-    starts = by_source.indptr.astype(np.int64)
-    targets = by_source.indices.astype(np.uint32)
-    return partial(_scatter, starts, targets, by_source.data.astype(weight_dtype))
+    return partial(_scatter, *_by_source(net, synapses, source.size))
+
+
+def compile_with_delays(net: Network, projection: Projection) -> Synapses:
+    """Compile a projection whose synapses differ in their delays. Each adds to the frame in which it arrives.
+
+    So the function takes the steps of one sample, and a drive that has `projection.longest_delay` more of them.
+    """
+    synapses = layout.list_synapses(net, projection)
+    places_ahead = synapses.delay.astype(np.int64) * net[projection.target].size + synapses.post
+    return partial(_scatter, *_by_source(net, synapses._replace(post=places_ahead), net[projection.source].size))
+
+
+def _by_source(net: Network, synapses: layout.SynapseList, n_sources: int) -> tuple[Array, Array, Array]:
+    """Return where each source neuron's synapses start, and each synapse's target and weight."""
+    shape = (n_sources, int(synapses.post.max(initial=0)) + 1)
+    if shape[1] > _MOST_TARGETS:
+        raise UnsupportedError(f"A population's size times its longest delay may be up to {_MOST_TARGETS:,}.")
+    matrix = sparse.csr_array((synapses.weight, (synapses.pre, synapses.post)), shape=shape)
+    weights = matrix.data.astype(np.int32 if net.integer else np.float64)
+    return matrix.indptr.astype(np.uint64), matrix.indices.astype(np.uint32), weights
 
 
 def _pools_whole_image(conv: Conv, source_shape: Shape) -> bool:
@@ -76,10 +96,15 @@ def _pool(weights: Array, activity: Array, drive: Array) -> None:
 
 @kernel()
 def _scatter(starts: Array, targets: Array, weights: Array, activity: Array, drive: Array) -> None:
-    """Each active neuron drives the targets of its synapses, which are listed from `starts[neuron]` on."""
+    """Each active neuron drives the targets of its synapses, which are listed from `starts[neuron]` on.
+
+    A target is counted from the start of the frame, and lies in a later frame if its synapse has a delay.
+    """
+    all_frames = drive.reshape(-1)
     for frame in range(len(activity)):
+        from_this_frame = all_frames[frame * drive.shape[1] :]
         for neuron in range(activity.shape[1]):
             value = activity[frame, neuron]
             if value != 0:
                 for synapse in range(starts[neuron], starts[neuron + 1]):
-                    drive[frame, targets[synapse]] += weights[synapse] * value
+                    from_this_frame[targets[synapse]] += weights[synapse] * value

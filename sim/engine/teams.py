@@ -18,6 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from spikerig.sim.engine import bulk
 from spikerig.sim.engine.group_data import NOT_RECORDED, GroupCode, GroupState, Recorder
 from spikerig.sim.engine.group_kernel import FIRST_SPIKE, MAILBOXES_PER_THREAD, TIMES_FILLED, run_group
 from spikerig.sim.engine.stdp_kernel import Learning
@@ -57,6 +58,8 @@ def _share(code: GroupCode, shared_members: Sequence[int], thread: int, n_thread
                 member["column"] += start
             is_own[member["first"] : member["stop"]] = True
 
+    # A strip may also reach other threads' neurons, whose currents this thread never reads.
+    own_bulk = bulk.restricted(code.bulk, is_own)
     synapses = code.synapses
     if synapses.has_ring:  # its targets are positions in the ring
         is_own = np.tile(is_own, synapses.depth)
@@ -66,7 +69,7 @@ def _share(code: GroupCode, shared_members: Sequence[int], thread: int, n_thread
         targets=synapses.targets[kept],
         weights=synapses.weights[kept],
     )
-    return code._replace(members=members, synapses=own_synapses)
+    return code._replace(members=members, synapses=own_synapses, bulk=own_bulk)
 
 
 def _slice_start(size: int, thread: int, n_threads: int) -> int:
@@ -81,10 +84,10 @@ class Team:
     If the machine turns out not to have a core for each thread, the team disbands, and one thread goes on alone.
     """
 
-    def __init__(self, code: GroupCode, shares: Sequence[GroupCode], n_samples: int) -> None:
+    def __init__(self, code: GroupCode, shares: Sequence[GroupCode], start_voltages: Array, n_samples: int) -> None:
         self.code = code
         self.shares = shares
-        self._states = [GroupState.at_rest(share, n_samples) for share in shares]
+        self._states = [GroupState.at_rest(share, start_voltages, n_samples) for share in shares]
         self._credit = _FIRST_CREDIT
 
     def advance(self, now: int, drive: Array, recorder: Recorder, learning: Learning | None) -> None:
@@ -150,4 +153,4 @@ def _arrays_by_neuron(state: GroupState) -> list[Array]:
     """Return views of the parts of a state whose last axis is the neurons."""
     n_samples, size = state.voltages.shape
     ring = state.ring.reshape(n_samples, -1, size)
-    return [state.voltages, state.currents, state.steps_left, state.held_voltages, ring]
+    return [state.voltages, state.currents, state.late_resets, state.steps_left, state.held_voltages, ring]
