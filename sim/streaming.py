@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from spikerig.models.ir import readout
 from spikerig.models.ir.network import Network
 from spikerig.sim import recording, signals
 from spikerig.sim.backend import Backend, Trace, bytes_of, check_memory, find_backend, recorded_names, unlearned
@@ -74,13 +75,26 @@ class Job:
                 yield Piece(samples, steps, trace)
                 first_step = steps.stop
 
+    def scores(self, path: str | os.PathLike[str] | None = None) -> Array:
+        """Run it all, and return what `Recording.scores` would. With a `path`, save the recording there."""
+        return self._scores_by(self.net.readout, path)
+
     def totals(self, path: str | os.PathLike[str] | None = None) -> Array:
         """Run it all, and return the output summed over the steps. With a `path`, save the recording there."""
-        totals = np.zeros((self.n_samples, self.net[self.net.output].size))
-        for piece in self._saved(Path(path)) if path else self:
-            sums = piece.trace.activity[self.net.output].sum(axis=1, dtype=float)
-            totals[piece.samples] += sums.reshape(len(sums), -1)
-        return totals
+        return self._scores_by("sum", path)
+
+    def _scores_by(self, rule: str, path: str | os.PathLike[str] | None) -> Array:
+        steps_axis = (self.n_steps,) if rule == "each" else ()
+        scores = np.zeros((self.n_samples, *steps_axis, self.net[self.net.output].size))
+        for samples, steps, trace in self._saved(Path(path)) if path else self:
+            of_piece = readout.scores(trace.activity[self.net.output], rule)
+            if rule == "each":
+                scores[samples, steps] = of_piece
+            elif steps.start == 0:
+                scores[samples] = of_piece
+            else:  # the rule joins the scores of two pieces as it does two steps
+                scores[samples] = readout.scores(np.stack([scores[samples], of_piece], axis=1), rule)
+        return scores
 
     def digest(self) -> str:
         """Return what `signals.digest` gives for the encoded input, without holding all of that in memory."""
@@ -105,7 +119,8 @@ class Job:
                         spools[name] = Spool(file, self._whole_shape(name, x), x.dtype)
                     spools[name].append(x)
                 yield piece
-            recording.write(path, spools, self.net.output, self.backend.name, (self.net.digest, self.digest()))
+            hashes = (self.net.digest, self.digest())
+            recording.write(path, spools, self.net.output, self.backend.name, hashes, self.net.readout)
 
     def _whole_shape(self, name: str, piece: Array) -> tuple[int, ...]:
         if name.endswith(recording.WEIGHTS):  # learned weights have no axis of steps

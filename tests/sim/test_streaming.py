@@ -30,6 +30,17 @@ def test_a_recording_made_in_pieces_is_the_whole_one(tmp_path, monkeypatch, net,
     assert np.array_equal(totals, whole.output.sum(axis=1))
 
 
+@pytest.mark.parametrize("rule", ["sum", "max", "last", "each"])
+def test_scores_and_files_made_in_pieces_follow_the_readout_rule(tmp_path, monkeypatch, rule):
+    monkeypatch.setattr(streaming, "PIECE", 300)
+    populations = {"in": Input(6), "out": spikerig.Integrator(3, voltage_decay=0.5, voltage_bias=-4)}
+    net = Network(populations, [Dense("in", "out", np.eye(3, 6))], "out", readout=rule)
+    x = spikes(net, 2, 70)
+    expected = spikerig.run(net, x).scores
+    np.testing.assert_allclose(streaming.Job(net, x).scores(tmp_path / "y.npz"), expected)
+    np.testing.assert_array_equal(Recording.load(tmp_path / "y.npz").scores, expected)
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 def test_ten_times_the_recording_takes_no_more_memory(tmp_path, monkeypatch, axis):
     monkeypatch.setattr(streaming, "PIECE", 2**20)
