@@ -22,7 +22,7 @@ from spikerig.sim.engine.plan import GroupPlan
 from spikerig.sim.engine.stdp import Plasticity
 from spikerig.sim.engine.stdp_kernel import Learning, Memory
 from spikerig.sim.engine.structs import struct_array
-from spikerig.support.arrays import Array
+from spikerig.support.arrays import Array, aligned
 from spikerig.support.errors import UnsupportedError
 
 _MOST_NEURON_SLOTS = 2**30  # neurons times depth, so that they can be numbered in 32 bits
@@ -60,9 +60,11 @@ class Group:
             tables.append(table)
             members.append(self._member(forms, name, column))
             column += table.shape[1]
+        joined = aligned((len(tables[0]), column), np.float64)  # so that fewer vectors straddle two cache lines
+        np.concatenate(tables, axis=1, out=joined)
         self.code = GroupCode(
             members=struct_array(Member, members),
-            table=np.concatenate(tables, axis=1),
+            table=joined,
             synapses=self._list_synapses(net, size),
             bulk=bulk.lay_out(net, {projection: plan.waits[projection] for projection in plan.in_bulk}, self.parts),
             size=size,
