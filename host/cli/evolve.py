@@ -23,7 +23,7 @@ from spikerig.host.cli.networks import read_network
 from spikerig.host.cli.options import Device, Json, LavaPython, Overwrite, Seed
 from spikerig.host.cli.output import command
 from spikerig.host.cli.presets import Config, Preset, from_options
-from spikerig.host.cli.samples import show_training_axes
+from spikerig.host.cli.samples import Group, TestGroup, show_training_axes
 from spikerig.host.reports.sections import Section, Table
 from spikerig.support import file_kinds
 
@@ -88,6 +88,8 @@ def evolve(
     max_operations: Annotated[float | None, Option(help="A budget of synaptic operations for an inference.")] = None,
     target: Annotated[str, Option(help="Where the fitness is measured: engine, reference, lava, ...")] = "engine",
     data: Annotated[str | None, Option(help="The data of a .snn file, or a run's if it has moved.")] = None,
+    group: Group = None,
+    test_group: TestGroup = None,
     report: Annotated[Path | None, destination("Write an HTML report.")] = None,
     preset: Preset = "default",
     config: Config = None,
@@ -99,6 +101,7 @@ def evolve(
 ) -> None:
     """Evolve a network with CADE, scored as the integer network that will be deployed."""
     with command(as_json) as output:
+        from spikerig.host.data.groups import Grouping
         from spikerig.host.learning import cade, cluster, evolution
         from spikerig.host.learning.runs import Run
 
@@ -109,9 +112,10 @@ def evolve(
         # The plan is stored with the run, so it keeps the target's plain name, and a backend is passed beside it.
         resolved = resolve_target(target, lava_python)
         backend = None if isinstance(resolved, str) else resolved
+        grouping = Grouping.from_options(group, test_group)
         on_read = partial(show_training_axes, output)
         with cluster.joined(device):
-            outcome = evolution.evolve(parent, out, settings, plan, data, overwrite, on_read, backend)
+            outcome = evolution.evolve(parent, out, settings, plan, data, overwrite, on_read, backend, grouping)
 
         comparison = _comparison(outcome)
         output.data["run"] = out
@@ -134,6 +138,7 @@ def _accuracies(outcome: Outcome) -> dict[str, Any]:
         "validation_accuracy_after": evolved.validation_accuracy,
         "test_accuracy_before": start.test_accuracy,
         "test_accuracy_after": evolved.test_accuracy,
+        "measure": evolved.measure,
         "gain": asdict(start.gain),
         "within_noise": start.gain.is_noise,
         "rivals": [rival._asdict() | {"gain": asdict(rival.gain)} for rival in outcome.rivals],
@@ -142,12 +147,15 @@ def _accuracies(outcome: Outcome) -> dict[str, Any]:
 
 def _comparison(outcome: Outcome) -> Section:
     """Return a table of the evolved network's accuracy beside its rivals', with a sentence that sums it up."""
+    from spikerig.host.learning.runs import MEASURES
+
     evolved = outcome.run.info
+    measure = MEASURES[evolved.measure]
     rows = [
-        (rival.name, f"{rival.validation_accuracy:.2%}", f"{rival.test_accuracy:.2%}", str(rival.gain))
+        (rival.name, measure.show(rival.validation_accuracy), measure.show(rival.test_accuracy), str(rival.gain))
         for rival in outcome.rivals
     ]
-    rows.append(("Evolved", f"{evolved.validation_accuracy:.2%}", f"{evolved.test_accuracy:.2%}", ""))
+    rows.append(("Evolved", measure.show(evolved.validation_accuracy), measure.show(evolved.test_accuracy), ""))
     table = Table(["Network", ">Validation", ">Test", "The evolved one's gain over it"], rows)
 
     if outcome.is_unchanged:
@@ -161,7 +169,7 @@ def _comparison(outcome: Outcome) -> Section:
         if fitness.excess > 0:
             text += f", which is {fitness.excess:.0%} over the budget: raise it, or --generations"
         text += "."
-    return Section("Accuracy", text, table)
+    return Section(measure.title.capitalize(), text, table)
 
 
 def _write_report(path: Path, source: Path, outcome: Outcome, comparison: Section) -> None:

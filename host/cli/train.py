@@ -1,10 +1,10 @@
-"""`spikerig train`: train a SEW ResNet, and store it as a run.
+"""`spikerig train`: train a SEW ResNet on pictures or an RSNN on sequences, and store it as a run.
 
 A SEW (spike-element-wise) ResNet is a spiking ResNet whose blocks join the spikes of their branch and their shortcut.
-A *run* is a folder with the trained network, and with the *population* of weight sets that `evolve` starts from.
+An RSNN is a recurrent spiking neural network. A *run* is a folder with the trained network, and with the *population*
+of weight sets that `evolve` starts from.
 
-Most options are not read by name here. `from_options` hands each to the field of `SewConfig` or `Recipe` that has the
-same name.
+Most options are not read by name here. Those that were given go to `spikerig.train`, which has the same defaults.
 """
 
 from __future__ import annotations
@@ -18,20 +18,24 @@ from typer import Context, Option
 from spikerig.host.cli.destinations import destination
 from spikerig.host.cli.options import Device, Json, Overwrite, Seed, parse_numbers
 from spikerig.host.cli.output import command
-from spikerig.host.cli.presets import Config, Preset, from_options, is_given
-from spikerig.host.cli.samples import show_training_axes
+from spikerig.host.cli.presets import Config, Preset, is_given
+from spikerig.host.cli.samples import DeltaOption, Group, StepMs, TestGroup, show_training_axes
 
-_DATA = "digits, cifar10, cifar100, fashion-mnist, an .npz file, a folder of IDX files, or a folder of class folders."
-_LEAST_STEPS = 400  # the fewest optimiser updates in a run, unless --epochs is given
+_DATA = (
+    "digits, cifar10, cifar100, fashion-mnist, an .npz or HDF5 file, a folder of IDX files, "
+    "or class folders of pictures, sounds or event recordings."
+)
+_MODEL = "For pictures, a SEW ResNet: sew-tiny, sew-small, sew18, sew34 or sew50. For sequences: rsnn."
+_RSNN = "Recurrent networks (--model rsnn)"
 
 
 def train(
     context: Context,
     data: Annotated[str, Option(help=_DATA)],
     out: Annotated[Path, destination("The folder for the run. An unfinished one there resumes.")],
-    model: Annotated[str, Option(help="The ResNet's size: sew-tiny, sew-small, sew18, sew34 or sew50.")] = "sew-small",
+    model: Annotated[str, Option(help=_MODEL)] = "sew-small",
     epochs: Annotated[
-        int, Option(help="Passes over the data. If left out, a small data set is repeated to make 400 updates.")
+        int, Option(help="Passes over the data. If left out, a small data set is repeated as often as suits it.")
     ] = 10,
     join: Annotated[
         str, Option(help="How a block joins its branch A and shortcut S: add (A+S), and (A*S) or iand ((1-A)*S).")
@@ -39,11 +43,27 @@ def train(
     neuron: Annotated[str, Option(help="if keeps its voltage between steps, and lif loses half of it.")] = "if",
     surrogate: Annotated[str, Option(help="The surrogate gradient of a spike: atan or sigmoid.")] = "atan",
     steps: Annotated[int, Option(help="T, the time steps for each image. Data with a time axis sets T itself.")] = 4,
-    width: Annotated[int | None, Option(help="The first stage's channels, instead of the model's own.")] = None,
+    width: Annotated[
+        int | None, Option(help="A ResNet's first channels, or the neurons in each layer of an RSNN.")
+    ] = None,
+    layers: Annotated[int | None, Option(help="The number of recurrent layers.", rich_help_panel=_RSNN)] = None,
+    decay_groups: Annotated[
+        int, Option(help="The groups in a layer, each with its own learned decays.", rich_help_panel=_RSNN)
+    ] = 4,
+    memory: Annotated[
+        int | None, Option(help="The slowest group's first time constant, in steps.", rich_help_panel=_RSNN)
+    ] = None,
+    longest_delay: Annotated[
+        int | None, Option(help="The most steps that a recurrent spike takes, up to 62.", rich_help_panel=_RSNN)
+    ] = None,
+    delta: DeltaOption = False,
+    step_ms: StepMs = None,
+    group: Group = None,
+    test_group: TestGroup = None,
     stem_stride: Annotated[int, Option(help="The first convolution's stride. 2 quarters the work.")] = 1,
     bits: Annotated[int, Option(help="The bits of each weight, from 2 to 8.")] = 8,
     batch_size: Annotated[
-        int | None, Option(help="Samples in a batch, over all processes. Default: 64, or 32 for little data.")
+        int | None, Option(help="Samples in a batch, over all processes. By default, the data decides.")
     ] = None,
     optimizer: Annotated[str, Option(help="The optimiser: muon or sgd.")] = "muon",
     rate: Annotated[float | None, Option(help="The learning rate. Default: 0.03, or 0.1 for sgd.")] = None,
@@ -55,7 +75,10 @@ def train(
     flip: Annotated[bool | None, Option(help="Mirror images. Default: only for the named photo sets.")] = None,
     mixup: Annotated[float, Option(help="Mixup's alpha, such as 0.2.")] = 0.0,
     autoaugment: Annotated[bool, Option(help="Apply AutoAugment's policy for CIFAR-10.")] = False,
-    size: Annotated[int | None, Option(min=1, max=1024, help="The longer side at which image files are read.")] = None,
+    augment: Annotated[bool, Option(help="Change the training samples at random, in ways that suit them.")] = True,
+    size: Annotated[
+        int | None, Option(min=1, max=1024, help="The longer side at which pictures or events are read.")
+    ] = None,
     population: Annotated[
         str,
         Option(
@@ -76,26 +99,33 @@ def train(
     device: Device = "auto",
     as_json: Json = False,
 ) -> None:
-    """Train a SEW ResNet, and finish with its weights rounded to the chip's integers."""
+    """Train a network, and finish with its weights rounded to the chip's integers."""
     with command(as_json) as output:
-        from spikerig.host.learning import cluster
-        from spikerig.host.learning.recipe import PRESETS, Recipe
-        from spikerig.models.architectures.sew.config import SewConfig
+        from spikerig.host.learning import api, cluster
+        from spikerig.host.learning.runs import MEASURES
+        from spikerig.models.ir.readout import READOUTS
 
-        loss_weights = parse_numbers(time_weights, float, "--time-weights") if time_weights else []
-        least_steps = 0 if is_given(context, "epochs") else _LEAST_STEPS
-        architecture = from_options(SewConfig, context, PRESETS)
-        recipe = from_options(Recipe, context, PRESETS, time_weights=tuple(loss_weights), least_steps=least_steps)
+        options = {name: value for name, value in context.params.items() if is_given(context, name)}
+        for name in ("data", "out", "config", "as_json"):
+            options.pop(name, None)
+        if time_weights is not None:
+            options["time_weights"] = (
+                tuple(parse_numbers(time_weights, float, "--time-weights")) if time_weights else ()
+            )
+        run = api.train(data, out, on_read=partial(show_training_axes, output), **options)
 
-        # This loads torch, which takes seconds, so it waits until the options are known to be valid.
-        from spikerig.host.learning import training
-
-        on_read = partial(show_training_axes, output)
-        with cluster.joined(device):
-            info = training.train(data, out, architecture, recipe, overwrite, on_read).info
+        info = run.info
         output.data |= {
             "run": out,
             "validation_accuracy": info.validation_accuracy,
             "test_accuracy": info.test_accuracy,
+            "measure": info.measure,
         }
-        output.say(f"The {bits}-bit network scores {info.test_accuracy:.2%} on the test split. The run is in {out}.")
+        if cluster.is_first():  # only that process is sure to have the run's files
+            rule = run.network().readout
+            output.data["readout"] = rule
+            measure = MEASURES[info.measure]
+            output.say(
+                f"On the test split, the {info.bits}-bit network's {measure.title} is "
+                f"{measure.show(info.test_accuracy)}, by {READOUTS[rule]}. The run is in {out}."
+            )

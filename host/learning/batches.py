@@ -6,29 +6,39 @@ that it would have had without the break.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from spikerig.host.data.datasets import Split
+from spikerig.host.data import splits
+from spikerig.host.data.splits import Split
 from spikerig.host.learning.recipe import Recipe
+from spikerig.host.learning.sequence_augmentation import SequenceAugmentation
 from spikerig.support.arrays import Array
 
 # Takes a batch of samples and the recipe, and returns them with random changes. It draws on torch's global generator.
-Augmentation: TypeAlias = Callable[[Tensor, Recipe], Tensor]
+SampleAugmentation: TypeAlias = Callable[[Tensor, Recipe], Tensor]
+Augmentation: TypeAlias = SampleAugmentation | SequenceAugmentation
 
 _DEFAULT_BATCH_SIZE = 64
 _MAX_SHARE_OF_GPU = 0.25  # the data is kept on the GPU only if it takes less than this share of the free memory
 
 
 class Batch(NamedTuple):
-    """Samples, and their targets: class numbers or, after Mixup, a probability for each class."""
+    """Some samples to learn from.
+
+    Attributes:
+        samples: The samples. Sequences are padded to the longest.
+        targets: Their labels, as `Split.y` has them. After Mixup, each sample has a probability for each class.
+        lengths: The number of steps of each sequence, if they may differ.
+    """
 
     samples: Tensor
     targets: Tensor
+    lengths: Tensor | None = None
 
 
 class Batches:
@@ -64,8 +74,11 @@ class Batches:
         self.batch_size = min(recipe.batch_size or _DEFAULT_BATCH_SIZE, len(indices))
         self.n_per_pass = len(indices) // self.batch_size
 
+        self._split = split
+        self._has_sample_classes = not (split.is_regression or split.labels_each_step)
         # Data that fits stays on the GPU. Any other is fetched a batch at a time, perhaps from disk.
-        self._is_on_gpu = _fits_on_gpu(split, device)
+        self._takes_sequences = split.lengths is not None or isinstance(augment, SequenceAugmentation)
+        self._is_on_gpu = not self._takes_sequences and _fits_on_gpu(split, device)
         self._samples: Any = torch.tensor(split.x, device=device) if self._is_on_gpu else split.x
         self._labels: Any = torch.tensor(split.y, device=device) if self._is_on_gpu else split.y
         self._shuffled_pass: int | None = None
@@ -77,16 +90,28 @@ class Batches:
         first = position * self.batch_size
         whole_batch = self._order_of_pass(pass_number)[first : first + self.batch_size]
         own_share = whole_batch[rank::n_processes]
-        samples = torch.as_tensor(self._samples[own_share], device=self.device)
-        labels = torch.as_tensor(self._labels[own_share], device=self.device)
 
         seed = np.random.SeedSequence([self.recipe.seed, step, rank]).generate_state(1).item()
-        torch.manual_seed(seed)
-        if self.augment is not None:
-            samples = self.augment(samples, self.recipe)
-        if self.recipe.mixup:
-            return _mix_up(samples, labels, self.recipe.mixup, self.n_classes)
-        return Batch(samples, labels)
+        _seed_torch(seed, self.device)
+
+        if self._takes_sequences:
+            batch = self._as_tensors(self._sequences(own_share, seed))
+        else:
+            batch = self._as_tensors((self._samples[own_share], self._labels[own_share]))
+        if self.augment is not None and not isinstance(self.augment, SequenceAugmentation):
+            batch = batch._replace(samples=self.augment(batch.samples, self.recipe))
+        if self.recipe.mixup and self._has_sample_classes:
+            return _mix_up(batch, self.recipe.mixup, self.n_classes)
+        return batch
+
+    def _sequences(self, indices: Array, seed: int) -> splits.Batch:
+        sequences = self._split.batch(indices)
+        if isinstance(self.augment, SequenceAugmentation):
+            return self.augment.apply(sequences, np.random.default_rng(seed))
+        return sequences
+
+    def _as_tensors(self, arrays: Iterable[Any]) -> Batch:
+        return Batch(*(torch.as_tensor(array, device=self.device) for array in arrays))
 
     def _order_of_pass(self, pass_number: int) -> Any:
         """Return the indices in the order of this pass. The latest order is cached, on the same device as the data."""
@@ -97,6 +122,14 @@ class Batches:
         return self._shuffled_indices
 
 
+def _seed_torch(seed: int, device: torch.device) -> None:
+    """Seed torch's global generators. Seeding those of GPUs that are not in use would slow a small model's step."""
+    if device.type == "cpu":
+        torch.default_generator.manual_seed(seed)
+    else:
+        torch.manual_seed(seed)
+
+
 def _fits_on_gpu(split: Split, device: torch.device) -> bool:
     if device.type != "cuda":
         return False
@@ -104,7 +137,7 @@ def _fits_on_gpu(split: Split, device: torch.device) -> bool:
     return split.x.nbytes < free_bytes * _MAX_SHARE_OF_GPU
 
 
-def _mix_up(samples: Tensor, labels: Tensor, alpha: float, n_classes: int) -> Batch:
+def _mix_up(batch: Batch, alpha: float, n_classes: int) -> Batch:
     """Blend each sample with the one before it, and their labels alike, with a weight drawn from Beta(alpha, alpha)."""
     own_weight = float(torch.distributions.Beta(alpha, alpha).sample())
 
@@ -112,4 +145,5 @@ def _mix_up(samples: Tensor, labels: Tensor, alpha: float, n_classes: int) -> Ba
         own = values.float()
         return own.roll(1, dims=0).lerp(own, own_weight)
 
-    return Batch(blend(samples), blend(torch.nn.functional.one_hot(labels, n_classes)))
+    lengths = None if batch.lengths is None else batch.lengths.maximum(batch.lengths.roll(1))
+    return Batch(blend(batch.samples), blend(torch.nn.functional.one_hot(batch.targets, n_classes)), lengths)

@@ -10,6 +10,7 @@ Every choice is made on the validation split. The test split is scored last, onl
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -18,25 +19,28 @@ from typing import NamedTuple
 import numpy as np
 
 from spikerig.host.data import provenance
-from spikerig.host.data.datasets import Dataset, Split, absolute_name, load_data, with_labels_of
+from spikerig.host.data.datasets import Dataset, Split, absolute_name, with_labels_of
+from spikerig.host.data.groups import Grouping
+from spikerig.host.data.sequences import load_for
 from spikerig.host.learning import cade, cluster
 from spikerig.host.learning.fitness import Fitness, Judge
 from spikerig.host.learning.journal import Journal, claimed
 from spikerig.host.learning.layer_tuning import MOST_CALIBRATION_SAMPLES
 from spikerig.host.learning.runs import Run, RunInfo
-from spikerig.host.learning.scoring import Score, fastest_target, score
+from spikerig.host.learning.scoring import Score, check_data_units, fastest_target, measure_name, score
 from spikerig.host.learning.searches import Candidate, LayerSearch, Optimiser, SearchResult, search_weights
-from spikerig.host.learning.statistics import Difference, paired_difference
+from spikerig.host.learning.statistics import Difference
 from spikerig.models.ir.network import Network
 from spikerig.sim.backend import Backend, find_backend
-from spikerig.sim.signals import check_units, shaped
-from spikerig.support.arrays import as_count
+from spikerig.support.arrays import Array, as_count
 from spikerig.support.errors import InputError, check_choice
 
 SEARCHES = ("weights", "layers")
 _MOST_BITS = 8
 _COARSE_BITS = 5  # at so few bits, how the layers are rounded matters more than the weights themselves
 _MOST_MEMBERS = 1000
+_MOST_CALIBRATION_VALUES = 2**28
+_FEWEST_CALIBRATION_SAMPLES = 16
 
 
 @dataclass(frozen=True)
@@ -117,6 +121,7 @@ def evolve(
     overwrite: bool = False,
     on_read: Callable[[Dataset, Network], None] | None = None,
     backend: Backend | None = None,
+    grouping: Grouping | None = None,
 ) -> Outcome:
     """Evolve a network, and save the result as a run.
 
@@ -129,6 +134,7 @@ def evolve(
         overwrite: Whether a finished run in `out` may be replaced.
         on_read: Is called with the data and the float network, before the search begins.
         backend: A configured backend, to use in place of the default one for `plan.target`. Only that name is saved.
+        grouping: How to find the groups that no split may divide. A run knows its own.
 
     Example:
         >>> outcome = evolve(Run.open("runs/a"), Path("runs/b"), cade.Settings(generations=10), Plan(bits=4))
@@ -141,7 +147,7 @@ def evolve(
         n_checkpoints = max(len(parent.checkpoints()), 1)
 
     with claimed(out, overwrite, n_checkpoints):
-        info, dataset = _load_source(parent, floats, data, plan.seed)
+        info, dataset = _load_source(parent, floats, data, grouping, plan.seed)
         fingerprints = provenance.learned_from([dataset], parent)
         bits = plan.bits or info.bits
         plan = replace(plan, bits=bits, search=plan.search or _default_search(plan, bits, info))
@@ -161,7 +167,7 @@ def evolve(
         if plan.search == "weights":
             result = search_weights(optimiser, parent, bits)
         else:
-            samples = dataset.train.x[learning_indices[:MOST_CALIBRATION_SAMPLES]]
+            samples = _calibration_samples(dataset.train, learning_indices)
             result = LayerSearch(optimiser, parent, floats, bits, samples).search(plan.members, plan.compensate)
 
         final = _FinalRound(result, validation, search_saw_all=plan.samples is None)
@@ -184,7 +190,9 @@ def evolve(
     return Outcome(Run(out, info), rivals, chosen.fitness, is_unchanged=chosen.net == result.start.net)
 
 
-def _load_source(parent: Run | None, floats: Network, data: str | None, seed: int) -> tuple[RunInfo, Dataset]:
+def _load_source(
+    parent: Run | None, floats: Network, data: str | None, grouping: Grouping | None, seed: int
+) -> tuple[RunInfo, Dataset]:
     """Load and check the data. Return it with the `RunInfo` of `parent`, or a blank one if there is no parent."""
     if floats.integer:
         raise InputError("The network is an integer one already: evolve its float form, or its run.")
@@ -192,8 +200,9 @@ def _load_source(parent: Run | None, floats: Network, data: str | None, seed: in
         if parent is None:
             raise InputError("A network that is not a run needs --data, whose training split it is tuned on.")
         data = parent.info.data
-    port = next(iter(floats.inputs.values()))
-    dataset = load_data(data, port.shape)
+    if parent and grouping is None and parent.info.grouping:
+        grouping = Grouping(**parent.info.grouping)
+    dataset = load_for(floats, data, grouping)
 
     if parent is None:
         info = RunInfo(
@@ -206,6 +215,8 @@ def _load_source(parent: Run | None, floats: Network, data: str | None, seed: in
             validation_accuracy=0,
             test_accuracy=0,
             training=(),
+            measure=measure_name(dataset.train),
+            grouping=asdict(grouping) if grouping else None,
         )
     elif dataset.digest() == parent.info.data_digest:
         info = replace(parent.info, data=absolute_name(data))
@@ -214,11 +225,18 @@ def _load_source(parent: Run | None, floats: Network, data: str | None, seed: in
             f"{data} is not the data that {parent.folder} was trained on, so its validation split is lost."
         )
 
-    if np.may_share_memory(dataset.train.x, dataset.test.x):
+    is_array = isinstance(dataset.train.x, np.ndarray)
+    if dataset.train.x is dataset.test.x or (is_array and np.may_share_memory(dataset.train.x, dataset.test.x)):
         raise InputError(f"{data} has only a test split, and nothing may be selected on that.")
-    for split in (dataset.train, dataset.test):
-        check_units(floats, shaped(floats, split.x))
+    check_data_units(floats, dataset)
     return info, with_labels_of(floats, dataset)
+
+
+def _calibration_samples(split: Split, indices: Array) -> Array:
+    """Return as many of the samples at `indices` as calibration takes, and as fit in a moderate array."""
+    n_that_fit = max(_MOST_CALIBRATION_VALUES // math.prod(split.x.shape[1:]), _FEWEST_CALIBRATION_SAMPLES)
+    samples: Array = split.x[indices[: min(n_that_fit, MOST_CALIBRATION_SAMPLES)]]
+    return samples
 
 
 def _default_search(plan: Plan, bits: int, info: RunInfo) -> str:
@@ -276,6 +294,6 @@ class _FinalRound:
         rivals = []
         for name, candidate in candidates.items():
             rival_score = score(candidate.net, test)
-            gain = paired_difference(rival_score.hits, chosen_score.hits)
+            gain = chosen_score.gain_over(rival_score)
             rivals.append(Rival(name, self.fitness(candidate).accuracy, rival_score.accuracy, gain))
         return rivals

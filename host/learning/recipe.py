@@ -57,6 +57,7 @@ class Recipe:
         flip: Whether half of the pictures are mirrored.
         mixup: The alpha of Mixup, which blends pairs of samples and their labels. 0 turns it off.
         autoaugment: Whether pictures are changed by AutoAugment's policy for CIFAR-10.
+        augment: Whether the samples are changed at random at all.
         size: The pixels on the longer side, to which image files are resized.
         bits: The bits of each weight on the chip.
         population: How the sets of weights for `evolve` are made: one of `POPULATIONS`.
@@ -87,6 +88,7 @@ class Recipe:
     pretrain: str | None = None
     finetune_epochs: int | None = None
     seed: int = 0
+    augment: bool = True
 
     def __post_init__(self) -> None:
         check_choice("optimizer", self.optimizer, DEFAULT_RATES)

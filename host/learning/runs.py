@@ -17,12 +17,12 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from tokenize import TokenError
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from spikerig.host.learning import run_folder
-from spikerig.models.architectures.sew.config import INPUT_BITS, SewConfig
+from spikerig.models.architectures import catalog
 from spikerig.models.ir import snn
 from spikerig.models.ir.network import Network
 from spikerig.models.quantization import quantize
@@ -34,13 +34,27 @@ from spikerig.support.files import check_version, check_writable, existing_file,
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from spikerig.models.architectures.sew.model import SewResNet
+    from spikerig.models.architectures.catalog import Model
 
 History: TypeAlias = Sequence[Mapping[str, float]]  # named figures for each epoch or generation
 
 VERSION = 1
 _OWN_CHIP = "loihi2"  # what a run's integer network is for
 _N_LANDMARKS = 16
+
+
+class Measure(NamedTuple):
+    """A way to score a network, with its `title` in a sentence and the `pattern` by which a score is formatted."""
+
+    title: str
+    pattern: str
+
+    def show(self, value: float) -> str:
+        """Return a score as text."""
+        return format(value, self.pattern)
+
+
+MEASURES = {"accuracy": Measure("accuracy", ".2%"), "r2": Measure("R²", ".4f")}
 
 
 @dataclass(frozen=True)
@@ -59,9 +73,11 @@ class RunInfo:
         training: Figures for each epoch.
         evolution: Figures for each generation.
         settings: The options of the commands that made the run.
+        measure: What the two accuracies are: a key of `MEASURES`.
+        grouping: The fields of the `Grouping` that kept speakers or patients apart, if there was one.
     """
 
-    config: SewConfig | None
+    config: catalog.Config | None
     data: str
     data_digest: str
     seed: int
@@ -72,6 +88,8 @@ class RunInfo:
     training: History
     evolution: History = ()
     settings: Mapping[str, Any] = field(default_factory=dict)
+    measure: str = "accuracy"
+    grouping: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -100,7 +118,7 @@ class Run:
             check_version(fields, VERSION, folder)
             del fields["version"]
             if fields["config"]:
-                fields["config"] = SewConfig(**fields["config"])
+                fields["config"] = catalog.config_class(fields["config"]["model"])(**fields["config"])
             return cls(folder, RunInfo(**fields))
         except InputError:  # a subclass of ValueError, whose message the next clause would replace
             raise
@@ -127,21 +145,21 @@ class Run:
         floats = self.float_network()
         if not is_own_width:  # the run's own clips suit only the width that it was trained for
             return quantize(floats, chip, bits)
-        input_bits = INPUT_BITS if self.has_model else None
-        return quantize(floats, chip, bits, input_bits=input_bits, clip=self.info.clip)
+        return quantize(floats, chip, bits, input_bits=self.input_bits(floats), clip=self.info.clip)
 
-    def model(self, weights: Path | None = None) -> SewResNet:
+    def input_bits(self, floats: Network) -> int | None:
+        """Return the bits to which the run's model rounds the input of its float network, if it has a model."""
+        return catalog.input_bits(self.info.config, floats) if self.info.config else None
+
+    def model(self, weights: Path | None = None) -> Model:
         """Return the torch model in evaluation mode, with the final weights or those in the file `weights`."""
         from safetensors import SafetensorError
         from safetensors.torch import load_file
 
-        from spikerig.models.architectures.sew.model import SewResNet
-
         if self.info.config is None:
             raise InputError(f"{self.folder} was evolved from an imported network, so it has no torch model.")
-        net = self.float_network()
         path = existing_file(weights or self.folder / run_folder.WEIGHTS)
-        model = SewResNet(self.info.config, net.inputs["image"], net.classes, self.info.bits)
+        model = catalog.rebuild(self.info.config, self.float_network(), self.info.bits)
         model.clip = self.info.clip
         try:
             model.load_state_dict(load_file(path))
@@ -247,7 +265,7 @@ def save_model(
     info: RunInfo,
     fingerprints: Array,
     *,
-    model: SewResNet,
+    model: Model,
     checkpoints: Sequence[Mapping[str, Tensor]],
 ) -> Run:
     """Write a run that has a torch `model`, with the `checkpoints` that `evolve` starts from.

@@ -1,50 +1,97 @@
-"""Score a classifier as it will be deployed: by running its network on a backend."""
+"""Score a network as it will be deployed: by running it on a backend, and reading it by its own readout rule."""
 
 from __future__ import annotations
 
 import sys
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from spikerig.host.data.datasets import Split
+from spikerig.host.data import answers
+from spikerig.host.data.datasets import Dataset
+from spikerig.host.data.splits import NO_LABEL, Clips, Split
 from spikerig.host.learning import cluster
+from spikerig.host.learning.statistics import Difference, paired_difference, paired_mean_difference
 from spikerig.models.ir.network import Network
 from spikerig.sim.backend import Backend
-from spikerig.sim.streaming import Job
+from spikerig.sim.signals import check_units, shaped
 from spikerig.support.arrays import Array
 
 _NEWTON_STEPS = 6
 _LEAST_CURVATURE = 1e-6  # keeps a Newton step finite where the loss is flat
 
 
-class Score(NamedTuple):
-    """How a classifier did on some samples.
+class _Rows(NamedTuple):
+    """A row for each answer that a network gave: the outputs' scores, the label, and the sample that it is from."""
 
-    Attributes:
-        hits: Whether it got each sample right.
-        totals: Its output summed over the steps, as (samples, classes).
-        labels: Each sample's true class.
-    """
-
-    hits: Array
-    totals: Array
+    scores: Array
     labels: Array
+    samples: Array
 
-    @property
+
+@dataclass(frozen=True)
+class Score:
+    """How a network did on the samples of a `split`, given the `scores` of its outputs."""
+
+    scores: answers.Scores
+    split: Split
+
+    @cached_property
     def accuracy(self) -> float:
-        """The share of samples that it gets right."""
-        return float(self.hits.mean())
+        """The share of the labelled samples or steps that it gets right. For real targets, it is R²."""
+        return answers.measure(self.scores, self.split.y)
 
     @property
     def loss(self) -> float:
-        """The cross-entropy after temperature scaling, so that a network cannot lower it by merely firing more."""
-        logits = self.totals - self.totals.max(axis=1, keepdims=True)
+        """The cross-entropy after temperature scaling, so that a network cannot lower it by merely firing more.
+
+        For real targets, it is the share of their variance that is not explained.
+        """
+        if self.split.is_regression:
+            return 1 - self.accuracy
+        rows = self._rows()
+        logits = rows.scores - rows.scores.max(axis=1, keepdims=True)
         logits = (logits / (logits.std() or 1)).astype(np.float32)
-        true_logits = logits[np.arange(len(logits)), self.labels]
+        true_logits = logits[np.arange(len(logits)), rows.labels]
         sharpness = _best_sharpness(logits, true_logits)
         log_normalisers = np.log(np.exp(logits * np.float32(sharpness)).sum(axis=1))
         return float((log_normalisers - true_logits * sharpness).mean(dtype=np.float64))
+
+    def gain_over(self, other: Score) -> Difference:
+        """Return how much higher this `accuracy` is than that of another network on the same samples."""
+        if self.split.is_regression or isinstance(self.scores, list):
+            return paired_mean_difference(other._contributions(), self._contributions())
+        return paired_difference(other._contributions(), self._contributions())
+
+    def _contributions(self) -> Array:
+        """Return a number for each sample, such that their mean is the accuracy, or R² less 1."""
+        rows = self._rows()
+        n_samples = len(self.split.y)
+        if self.split.is_regression:
+            is_known = ~np.isnan(rows.labels)
+            known = np.ma.masked_array(rows.labels.astype(float), ~is_known)
+            variation = (known.var(axis=0) * is_known.sum(axis=0)).filled(0)
+            errors = ((rows.scores - known) ** 2).filled(0)
+            parts = -(errors[:, variation > 0] / variation[variation > 0]).mean(axis=1) * n_samples
+        else:
+            parts = (rows.scores.argmax(axis=1) == rows.labels) * (n_samples / len(rows.labels))
+        return np.bincount(rows.samples, parts, minlength=n_samples)
+
+    def _rows(self) -> _Rows:
+        """Line the answers up with their labels. Steps without a class are left out."""
+        labels = self.split.y
+        samples = np.arange(len(labels))
+        if not isinstance(self.scores, list):
+            return _Rows(self.scores, labels, samples)
+        lengths = np.array([len(steps) for steps in self.scores])
+        if self.split.labels_each_step:
+            labels = labels[np.arange(labels.shape[1]) < lengths[:, None]]
+        else:
+            labels = labels.repeat(lengths, axis=0)
+        rows = _Rows(np.concatenate(self.scores), labels, samples.repeat(lengths))
+        return rows if self.split.is_regression else _Rows(*(column[labels != NO_LABEL] for column in rows))
 
 
 def _best_sharpness(logits: Array, true_logits: Array) -> float:
@@ -67,10 +114,26 @@ def score(net: Network, split: Split, target: str | Backend = "engine") -> Score
 
     Under `torchrun` each process runs a share of the samples, and all get the same exact result.
     """
-    own_samples = np.array_split(split.x, cluster.size())[cluster.rank()]
-    own_totals = Job(net, own_samples, target).totals() if len(own_samples) else None
-    totals = np.concatenate([part for part in cluster.gather(own_totals) if part is not None])
-    return Score(totals.argmax(axis=1) == split.y, totals, split.y)
+    answers.check_readout(net, split.y)
+    n_samples = len(split.y)
+    first, stop = (n_samples * rank // cluster.size() for rank in (cluster.rank(), cluster.rank() + 1))
+    own_scores = answers.run_split(net, split.take(slice(first, stop)), target) if stop > first else None
+    parts = [part for part in cluster.gather(own_scores) if part is not None]
+    if net.readout == "each":
+        return Score([steps for part in parts for steps in part], split)
+    return Score(np.concatenate(parts), split)
+
+
+def measure_name(split: Split) -> str:
+    """Return the key in `runs.MEASURES` of what `Score.accuracy` is for these samples."""
+    return "r2" if split.is_regression else "accuracy"
+
+
+def check_data_units(net: Network, data: Dataset) -> None:
+    """Refuse data that seems to be in other units than `net` takes. Clips come from an encoder, and need no check."""
+    for split in (data.train, data.test):
+        if not isinstance(split.x, Clips):
+            check_units(net, shaped(net, split.x))
 
 
 def fastest_target() -> str:

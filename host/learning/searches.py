@@ -24,7 +24,6 @@ from spikerig.host.learning.fitness import Fitness, Judge
 from spikerig.host.learning.layer_tuning import LARGEST_WEIGHT, Clips, LayerTuner, Tuned
 from spikerig.host.learning.mutations import Member
 from spikerig.host.learning.runs import History, Run, RunInfo, save_model, save_run
-from spikerig.models.architectures.sew.config import INPUT_BITS
 from spikerig.models.ir.network import Network
 from spikerig.support import progress
 from spikerig.support.arrays import Array
@@ -158,7 +157,7 @@ class LayerSearch:
         self._optimiser = optimiser
         self._judge = optimiser.judge
         self._trained_run = run if run and run.has_model else None
-        input_bits = INPUT_BITS if self._trained_run else None
+        input_bits = run.input_bits(floats) if run else None
         self._tuner = LayerTuner(floats, bits, input_bits, samples)
         self._named_clips = self._tuner.usual_clips()
         if run and run.info.clip:

@@ -7,6 +7,7 @@ population that `evolve` later crosses. The *journal* holds the saved state.
 from __future__ import annotations
 
 import io
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,13 +22,13 @@ from spikerig.host.learning import cluster
 from spikerig.host.learning.batches import Augmentation
 from spikerig.host.learning.journal import Journal
 from spikerig.host.learning.recipe import CHECKPOINT_POPULATIONS
-from spikerig.host.learning.scoring import fastest_target, score
+from spikerig.host.learning.runs import MEASURES
+from spikerig.host.learning.scoring import check_data_units, fastest_target, measure_name, score
 from spikerig.host.learning.stages import Stage
 from spikerig.host.learning.trainer import Trainer, weights_of
 from spikerig.models.architectures.trainable import Clips, Trainable
 from spikerig.models.ir.network import Network
 from spikerig.models.kernels import buffers
-from spikerig.sim.signals import check_units, shaped
 from spikerig.support import progress
 from spikerig.support.errors import InputError
 
@@ -61,7 +62,7 @@ class RunState:
     stage: int = 0
     base: Mapping[str, Tensor] | None = None
     members: list[dict[str, Tensor]] = field(default_factory=list)
-    best: BestMember = BestMember(accuracy=-1.0, clip=None, position=0)  # noqa: RUF009
+    best: BestMember = BestMember(accuracy=-math.inf, clip=None, position=0)  # noqa: RUF009
     history: list[dict[str, float]] = field(default_factory=list)
     seconds: float = 0.0
 
@@ -106,8 +107,7 @@ class StageRunner:
             model.load_pretrained(state.base)
         floats = model.float_network()
         _check_memory(floats, stage)
-        for split in (stage.data.train, stage.data.test):
-            check_units(floats, shaped(floats, split.x))
+        check_data_units(floats, stage.data)
 
         model.to(cluster.device())
         trainer = Trainer(model, stage.data.train, learning_indices[stage.part], stage.recipe, self.augment)
@@ -139,12 +139,13 @@ class StageRunner:
         accuracy = score(trainer.model.integer_network(), validation, fastest_target()).accuracy
         figures = {"loss": loss, "validation_accuracy": accuracy}
         state.history.append({"epoch": len(state.history) + 1, **figures, "seconds": round(state.seconds, 1)})
+        measure = MEASURES[measure_name(validation)]
 
         epoch = trainer.step // trainer.steps_per_epoch  # within this stage
         self.journal.log(stage.name, epoch, figures)
         progress.say(
             f"{stage.name.capitalize()}, epoch {epoch}/{stage.recipe.epochs}: "
-            f"loss {loss:.3f}, validation accuracy {accuracy:.1%}"
+            f"loss {loss:.3f}, validation {measure.title} {measure.show(accuracy)}"
         )
 
 
@@ -178,7 +179,8 @@ def _check_memory(net: Network, stage: Stage) -> None:
     if cluster.device() != "cpu":
         return
     n_neurons = sum(neurons.size for neurons in net.spiking.values())
-    n_neuron_steps = n_neurons * (net.steps or 1) * (stage.recipe.batch_size or 1) // cluster.size()
+    n_steps = net.steps or (stage.data.train.x.shape[1] if stage.data.has_steps else 1)
+    n_neuron_steps = n_neurons * n_steps * (stage.recipe.batch_size or 1) // cluster.size()
     needed = n_neuron_steps * _BYTES_PER_NEURON_STEP
     free = psutil.virtual_memory().available
     if needed > free:

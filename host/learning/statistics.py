@@ -30,6 +30,23 @@ class Difference:
         return text
 
 
+def paired_mean_difference(before: Array, after: Array) -> Difference:
+    """Return the mean difference between two scores for each of the same samples, with Student's interval.
+
+    It serves where a sample is not simply right or wrong. The steps of one sample are not independent of each other,
+    so they count as one observation.
+    """
+    from scipy.special import stdtrit
+
+    differences = after - before
+    mean = float(differences.mean())
+    n_samples = len(differences)
+    if n_samples < 2:
+        return Difference(mean, low=min(mean, -1), high=max(mean, 1))
+    margin = float(stdtrit(n_samples - 1, 0.975) * differences.std(ddof=1)) / math.sqrt(n_samples)
+    return Difference(mean, mean - margin, mean + margin)
+
+
 def paired_difference(before: Array, after: Array) -> Difference:
     """Return how much more accurate one classifier is than another, on the same samples.
 

@@ -8,21 +8,23 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from spikerig.host.learning.runs import Run, is_run
-from spikerig.models.architectures.sew.lowering import PORT
-from spikerig.models.architectures.sew.model import SewResNet
 from spikerig.models.ir.network import Network
 from spikerig.sim.backend import Backend, Trace, empty_trace
 from spikerig.sim.signals import Signals, extent
 from spikerig.support import progress
 from spikerig.support.errors import InputError
 
+if TYPE_CHECKING:
+    from spikerig.models.architectures.catalog import Model
+
 _BATCH_SIZE = 16
 
 
 class TorchModel(Backend):
-    """Runs a SEW (spike-element-wise) ResNet in evaluation mode, on the model's weights. It records no voltages.
+    """Runs a run's torch model in evaluation mode. It records no voltages.
 
     Args:
         model: The torch model.
@@ -31,7 +33,7 @@ class TorchModel(Backend):
 
     name = "torch"
 
-    def __init__(self, model: SewResNet, net: Network) -> None:
+    def __init__(self, model: Model, net: Network) -> None:
         self.model = model
         self.net = net
 
@@ -49,12 +51,13 @@ class TorchModel(Backend):
 
     def run(self, net: Network, signals: Signals, record: Sequence[str], voltages: bool) -> Trace:
         n_samples, n_steps = extent(signals)
-        if n_steps != net.steps:
+        if net.steps and n_steps != net.steps:
             raise InputError(f"The torch model runs for {net.steps} steps, and the input has {n_steps}.")
+        (samples,) = signals.values()
         trace = empty_trace(net, n_samples, n_steps, record, voltages=False)
         for first in progress.track(range(0, n_samples, _BATCH_SIZE), "Running on torch"):
             batch = slice(first, first + _BATCH_SIZE)
-            activity = self.model.activity(signals[PORT][batch], encoded=True)
+            activity = self.model.activity(samples[batch], encoded=True)
             for name, recorded in trace.activity.items():
                 recorded[batch] = activity[name]
         return trace

@@ -20,16 +20,16 @@ from torch import Tensor, nn
 from spikerig.host.data.datasets import Split
 from spikerig.host.learning import cluster
 from spikerig.host.learning.batches import Augmentation, Batches
+from spikerig.host.learning.losses import Loss
 from spikerig.host.learning.optimizers import Optimizers
 from spikerig.host.learning.recipe import Recipe
-from spikerig.models.architectures.trainable import Trainable
+from spikerig.models.architectures.trainable import MAX_COARSE_BITS, Trainable
 from spikerig.support.arrays import Array
 from spikerig.support.errors import InputError
 
 # The share of the steps, at the end, that are taken on the chip's grid. Coarse weights need longer to settle there.
 _SHARE_ON_GRID = 0.08
 _SHARE_ON_COARSE_GRID = 0.3
-_MAX_COARSE_BITS = 5
 
 _MIN_SAMPLES_PER_PROCESS = 2  # a batch norm needs two samples for a variance
 _MAX_STATISTICS_BATCHES = 32  # on which the batch norms are measured before they freeze
@@ -43,7 +43,8 @@ class Trainer:
         split: The training data.
         indices: Which of its samples to learn from.
         recipe: How to train. Its `members` is the number of checkpoints to keep.
-        augment: The random changes that suit this kind of sample, such as `augment_pictures`.
+        augment: The random changes that suit this kind of sample, such as `augment_pictures`, or a
+            `SequenceAugmentation`.
 
     Attributes:
         step: The number of steps taken so far.
@@ -66,7 +67,9 @@ class Trainer:
         self.model = model.train()
         self.recipe = recipe
         self.device = next(model.parameters()).device
-        self.batches = Batches(split, indices, recipe, len(model.classes), self.device, augment)
+        self.batches = Batches(
+            split, indices, recipe, len(model.classes), self.device, augment if recipe.augment else None
+        )
         if self.batches.batch_size < _MIN_SAMPLES_PER_PROCESS * cluster.size():
             raise InputError(
                 f"A batch of {self.batches.batch_size} is too small: "
@@ -77,13 +80,15 @@ class Trainer:
         least_steps = max(2 * recipe.members, recipe.least_steps)
         self.steps_per_epoch = max(self.batches.n_per_pass, math.ceil(least_steps / recipe.epochs))
         self.n_steps = self.steps_per_epoch * recipe.epochs
-        share_on_grid = _SHARE_ON_COARSE_GRID if recipe.bits <= _MAX_COARSE_BITS else _SHARE_ON_GRID
+        share_on_grid = _SHARE_ON_COARSE_GRID if recipe.bits <= MAX_COARSE_BITS else _SHARE_ON_GRID
         self.grid_step = self.n_steps - max(round(self.n_steps * share_on_grid), recipe.members)
         self.checkpoint_steps = self._plan_checkpoints()
 
         self.step = 0
         self.checkpoints: list[dict[str, Tensor]] = []
         self.total_loss = torch.zeros((), device=self.device)
+        self.loss = Loss(split, recipe, model.readout)
+        self._parameters = list(model.parameters())
         self.optimizers = Optimizers(model, recipe, self.n_steps)
         # With several processes, calling the model through this wrapper averages their gradients.
         self._replica = nn.parallel.DistributedDataParallel(model) if cluster.size() > 1 else model
@@ -96,9 +101,12 @@ class Trainer:
         uses_bfloat16 = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=uses_bfloat16):
             logits = self._replica(batch.samples, by_step=True)
-            loss = self._loss(logits.float(), batch.targets)
-        self.model.zero_grad()
+            loss = self.loss(logits.float(), batch)
+        for parameter in self._parameters:
+            parameter.grad = None
         loss.backward()
+        if self.model.max_gradient_norm:
+            nn.utils.clip_grad_norm_(self._parameters, self.model.max_gradient_norm, foreach=True)
         self.optimizers.update(self.step)
 
         self.step += 1
@@ -155,20 +163,6 @@ class Trainer:
         torch.optim.swa_utils.update_bn(samples, self.model)
         self._check_finite()
         self.model.move_to_grid()
-
-    def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """Return the loss of the logits' mean over time. With `time_weights`, weigh one loss per time step instead."""
-
-        def cross_entropy(batch_logits: Tensor) -> Tensor:
-            return nn.functional.cross_entropy(batch_logits, targets, label_smoothing=self.recipe.label_smoothing)
-
-        weights = self.recipe.time_weights
-        if not weights:
-            return cross_entropy(logits.mean(0))
-        weighted_losses = []
-        for weight, logits_at_time in zip(weights, logits, strict=True):
-            weighted_losses.append(weight / sum(weights) * cross_entropy(logits_at_time))
-        return torch.stack(weighted_losses).sum()
 
     def _check_finite(self) -> None:
         """Stop a run that has diverged. A NaN voltage fires no spike, so the loss alone can hide it."""

@@ -1,10 +1,10 @@
-"""The work of `spikerig train`: train a SEW ResNet on pictures, and save the run.
+"""The work of `spikerig train`: train a model, and save the run.
 
-A SEW ResNet is a spike-element-wise residual network. A *run* is the folder of results, and a *stage* is the training
-of one model. The *members* are the sets of weights that a run leaves for `evolve` to cross.
+A *run* is the folder of results, and a *stage* is the training of one model. The *members* are the sets of weights that
+a run leaves for `evolve` to cross.
 
-This module chooses the model and its augmentation, and is the only part of training that knows either.
-`stages.py` plans the run, `stage_runner.py` runs that plan, and `trainer.py` takes the steps.
+`families.py` has all that depends on the kind of model. `stages.py` plans the run, `stage_runner.py` runs that plan,
+and `trainer.py` takes the steps.
 """
 
 from __future__ import annotations
@@ -12,38 +12,40 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from spikerig.host.data import provenance
-from spikerig.host.data.datasets import Dataset, absolute_name, load_data
+from spikerig.host.data.datasets import Dataset, absolute_name
+from spikerig.host.data.front_ends import FrontEnd
+from spikerig.host.data.groups import Grouping
+from spikerig.host.data.splits import NO_LABEL
 from spikerig.host.learning import cluster
-from spikerig.host.learning.augmentation import augment_pictures, with_picture_settings
+from spikerig.host.learning.families import Family, family_of
 from spikerig.host.learning.journal import Journal, claimed
 from spikerig.host.learning.recipe import Recipe
 from spikerig.host.learning.runs import Run, RunInfo, is_run, save_model
-from spikerig.host.learning.scoring import fastest_target, score
+from spikerig.host.learning.scoring import fastest_target, measure_name, score
 from spikerig.host.learning.stage_runner import StageRunner
 from spikerig.host.learning.stages import Stage, plan_stages
 from spikerig.host.learning.trainer import weights_of
-from spikerig.models.architectures.sew.config import SewConfig
-from spikerig.models.architectures.sew.model import SewResNet
 from spikerig.support.errors import InputError
 
-# The default batch is smaller for a small data set, so that an epoch still has many steps.
-_LARGE_DATA_SAMPLES = 10_000
-_SMALL_BATCH_SIZE = 32
-_LARGE_BATCH_SIZE = 64
+if TYPE_CHECKING:
+    from spikerig.models.architectures.catalog import Config, Model
 
 
 def train(
     source: str,
     out: Path,
-    config: SewConfig,
+    config: Config,
     recipe: Recipe,
     overwrite: bool = False,
     on_read: Callable[[Dataset], None] | None = None,
+    front_end: FrontEnd | None = None,
+    grouping: Grouping | None = None,
 ) -> Run:
     """Train a model on `cluster.device()`, and return the finished run.
 
@@ -54,45 +56,49 @@ def train(
         recipe: How to train.
         overwrite: Whether a finished run in `out`, or an unfinished one with other settings, may be replaced.
         on_read: A function that is shown the data before the training begins.
+        front_end: Choices for the encoder of sounds, events or signals.
+        grouping: How to find the groups, such as speakers, that no split may divide.
 
     Example:
         >>> run = train("digits", Path("runs/a"), SewConfig("sew-tiny"), Recipe(epochs=3))
         >>> net = run.network()
     """
     with claimed(out, overwrite, recipe.members):
-        data = load_data(source, size=recipe.size)
-        location = absolute_name(source)
         parent = None
         base_weights = None
+        encoder = None
         if recipe.pretrain and is_run(recipe.pretrain):
             parent = Run.open(recipe.pretrain)
             parent_model = parent.model()
             config = parent_model.config
             base_weights = weights_of(parent_model)
+            encoder = parent.float_network().encoder
 
-        config = _config_for(data, config)
-        recipe = _recipe_for(data, recipe, config.steps)
-        stages = _plan(data, config, recipe, parent)
+        family = family_of(config)
+        data = family.load(source, replace(front_end or FrontEnd(), size=recipe.size), grouping, encoder)
+        family = family.fitted(data)
+        recipe = _recipe_for(family, data, recipe)
+        stages = _plan(family, data, recipe, parent)
         split_seed = _split_seed(data, recipe, parent)
         # Only the first stage can have other data than `data`: that of pre-training.
         fingerprints = provenance.learned_from([stages[0].data, data], parent)
-        journal = Journal(out, _decisive_settings(data, config, recipe), overwrite)
+        journal = Journal(out, _decisive_settings(data, family.config, recipe), overwrite)
         if on_read:
             on_read(data)
 
-        def build_model(stage: Stage) -> SewResNet:
-            return _new_model(config, stage.data, stage.recipe)
+        def build_model(stage: Stage) -> Model:
+            return _new_model(family, stage.data, stage.recipe)
 
-        state = StageRunner(build_model, augment_pictures, split_seed, journal).run(stages, base_weights)
+        state = StageRunner(build_model, family.augmentation(data), split_seed, journal).run(stages, base_weights)
 
         # The best member is the run's own model, and is kept as the last of its checkpoints.
         best_weights = state.members.pop(state.best.position)
-        model = _new_model(config, data, recipe)
+        model = _new_model(family, data, recipe)
         model.load_pretrained(best_weights)
         model.clip = state.best.clip
         info = RunInfo(
-            config,
-            data=location,
+            family.config,
+            data=absolute_name(source),
             data_digest=data.digest(),
             seed=split_seed,
             bits=recipe.bits,
@@ -101,6 +107,8 @@ def train(
             test_accuracy=score(model.integer_network(), data.test, fastest_target()).accuracy,
             training=state.history,
             settings={"training": asdict(recipe)},
+            measure=measure_name(data.train),
+            grouping=asdict(grouping) if grouping else None,
         )
         if cluster.is_first():
             save_model(out, info, fingerprints, model=model, checkpoints=[*state.members, best_weights])
@@ -108,35 +116,22 @@ def train(
         return Run(out, info)
 
 
-def _config_for(data: Dataset, config: SewConfig) -> SewConfig:
-    """Return `config`, with one time step per frame if the data is frames of (samples, steps, C, H, W)."""
-    x = data.train.x
-    return replace(config, steps=x.shape[1]) if x.ndim == 5 else config
-
-
-def _recipe_for(data: Dataset, recipe: Recipe, n_time_steps: int) -> Recipe:
+def _recipe_for(family: Family[Any], data: Dataset, recipe: Recipe) -> Recipe:
     """Fill in the settings that the data decides, and refuse those that do not fit it."""
-    if len(np.unique(data.train.y)) < 2:
+    labels = data.train.y
+    if not data.train.is_regression and len(np.unique(labels[labels != NO_LABEL])) < 2:
         raise InputError("The training data has only one class.")
-    recipe = with_picture_settings(recipe, data)
-    if recipe.time_weights and len(recipe.time_weights) != n_time_steps:
-        raise InputError(f"{n_time_steps} steps need as many loss weights, not {len(recipe.time_weights)}.")
-    default_batch_size = _SMALL_BATCH_SIZE if len(data.train.x) < _LARGE_DATA_SAMPLES else _LARGE_BATCH_SIZE
-    return replace(recipe, batch_size=recipe.batch_size or default_batch_size)
+    return family.recipe_for(data, recipe)
 
 
-def _plan(data: Dataset, config: SewConfig, recipe: Recipe, parent: Run | None) -> list[Stage]:
+def _plan(family: Family[Any], data: Dataset, recipe: Recipe, parent: Run | None) -> list[Stage]:
     """Plan the stages. `recipe.pretrain` is the `parent` run if there is one, and otherwise names data to load."""
     pretraining_data = None
     if recipe.pretrain and parent is None:
-        picture_shape = data.train.x.shape[-3:]
-        pretraining_data = load_data(recipe.pretrain, picture_shape)
-        pretraining_config = _config_for(pretraining_data, config)
-        _recipe_for(pretraining_data, recipe, pretraining_config.steps)  # only for its checks
-        if pretraining_config != config:
-            raise InputError(f"The frames of {recipe.pretrain} and those to fine-tune on differ in their steps.")
+        pretraining_data = family.load_like(recipe.pretrain, data)
+        _recipe_for(family, pretraining_data, recipe)  # only for its checks
     parent_digest = parent.info.data_digest if parent else None
-    return plan_stages(data, recipe, config.steps, pretraining_data, parent_digest)
+    return plan_stages(data, recipe, family.n_time_steps(data), pretraining_data, parent_digest)
 
 
 def _split_seed(data: Dataset, recipe: Recipe, parent: Run | None) -> int:
@@ -149,12 +144,15 @@ def _split_seed(data: Dataset, recipe: Recipe, parent: Run | None) -> int:
     return recipe.seed
 
 
-def _decisive_settings(data: Dataset, config: SewConfig, recipe: Recipe) -> dict[str, object]:
+def _decisive_settings(data: Dataset, config: Config, recipe: Recipe) -> dict[str, object]:
     """Return all that decides a run's result. An unfinished run resumes only if these are the same."""
-    return {"model": asdict(config), "settings": asdict(recipe), "data": data.digest(), "processes": cluster.size()}
+    settings = asdict(recipe)
+    if recipe.augment:  # a run that spikerig 0.1.0 began does not state this, and must still resume
+        del settings["augment"]
+    return {"model": asdict(config), "settings": settings, "data": data.digest(), "processes": cluster.size()}
 
 
-def _new_model(config: SewConfig, data: Dataset, recipe: Recipe) -> SewResNet:
+def _new_model(family: Family[Any], data: Dataset, recipe: Recipe) -> Model:
     """Return a model for the data, whose random weights follow from the recipe's seed."""
     torch.manual_seed(recipe.seed)
-    return SewResNet(config, data.port(), data.classes, recipe.bits)
+    return family.new_model(data, recipe.bits)

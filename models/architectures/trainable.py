@@ -14,6 +14,9 @@ from typing import NamedTuple, TypeAlias
 from torch import Tensor, nn
 
 from spikerig.models.ir.network import Network
+from spikerig.models.ir.readout import Readout
+
+MAX_COARSE_BITS = 5  # with so few levels, it pays to clip the rare large weights, to resolve the many small ones
 
 # The clip of the weights that lead into each population, by the population's name. `quantize` takes the same.
 Clips: TypeAlias = dict[str, float]
@@ -37,18 +40,23 @@ class Trainable(nn.Module, ABC):
     """A torch model that the trainer can take to an integer network.
 
     Attributes:
-        classes: The name of each output.
+        classes: The name of each output. A model of real targets has none.
+        readout: How its output over time becomes an answer, as in `Network.readout`. The loss follows this rule.
+        max_gradient_norm: The length to which the trainer shortens a longer gradient, if there is one.
         clip: The clips of its grid, or None before it has one. The trainer saves them with an unfinished run.
     """
 
-    def __init__(self, classes: Sequence[str]) -> None:
+    max_gradient_norm: float | None = None
+
+    def __init__(self, classes: Sequence[str], readout: Readout = "sum") -> None:
         super().__init__()
         self.classes = tuple(classes)
+        self.readout = readout
         self.clip: Clips | None = None
 
     @abstractmethod
     def forward(self, samples: Tensor, by_step: bool = False) -> Tensor:
-        """Return the logits of a batch.
+        """Return the logits of a batch or, for real targets, its estimates in the targets' units.
 
         Args:
             samples: A batch as the data set holds it. The model encodes it, as its network's `Input` will.
@@ -89,11 +97,17 @@ class Trainable(nn.Module, ABC):
         self.load_state_dict(fitting, strict=False)
 
 
+def largest_weight(bits: int) -> int:
+    """Return the largest integer weight that has this many bits, with its sign: 127 for 8."""
+    return (1 << (bits - 1)) - 1
+
+
 class Grid(NamedTuple):
     """The float weights that a layer can have on the chip.
 
     Attributes:
-        step: The quantisation step: the float weight for which an integer weight of 1 stands.
+        step: The quantisation step: the float weight for which an integer weight of 1 stands. A column of them gives
+            each target neuron its own.
         weight_max: The largest integer weight. It is 127 for 8 bits.
 
     Example:
@@ -101,7 +115,7 @@ class Grid(NamedTuple):
         tensor([ 0.5000, -1.5000])
     """
 
-    step: float
+    step: float | Tensor
     weight_max: int
 
     def snap(self, weight: Tensor) -> Tensor:

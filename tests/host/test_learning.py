@@ -15,6 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import spikerig
 from spikerig.host.data.datasets import load_data
 from spikerig.host.learning import augmentation, fitness, journal, scoring
+from spikerig.host.learning.losses import Loss
 from spikerig.host.learning.robustness import CORRUPTIONS
 from spikerig.host.learning.runs import Run
 from spikerig.host.learning.trainer import Trainer
@@ -238,8 +239,9 @@ def test_a_fault_leaves_the_last_good_state(cli, tmp_path, photos, monkeypatch, 
     train = ("train", "--data", photos[0], "--model", "sew-tiny", "--width", 4, "--epochs", 2, "--out", tmp_path)
     with monkeypatch.context() as patch:
         if fault == "nan":
-            loss = Trainer._loss
-            patch.setattr(Trainer, "_loss", lambda self, *args: loss(self, *args) * (np.nan if self.step == 8 else 1))
+            loss = Loss.__call__
+            factors = itertools.chain([1] * 8, [np.nan], itertools.repeat(1))
+            patch.setattr(Loss, "__call__", lambda *args: loss(*args) * next(factors))
         elif fault == "disk":
             kill_at(patch, os, "fsync", 3, OSError(errno.ENOSPC, "No space left on device"))
         else:

@@ -13,17 +13,10 @@ from collections.abc import Sequence
 from spikerig.models import chips
 from spikerig.models.architectures.sew.config import INPUT_BITS
 from spikerig.models.architectures.sew.lowering import HEAD, PORT, weight_into
-from spikerig.models.architectures.trainable import Clips
+from spikerig.models.architectures.trainable import MAX_COARSE_BITS, Clips, largest_weight
 from spikerig.models.ir.network import Network
 from spikerig.models.quantization import quantize_uniformly
 from spikerig.models.quantization.rounding import fitted_clip, least_squares_clip
-
-_MAX_COARSE_BITS = 5  # with so few levels, it pays to clip the rare large weights, to resolve the many small ones
-
-
-def largest_weight(bits: int) -> int:
-    """Return the largest integer weight that has this many bits, with its sign: 127 for 8."""
-    return (1 << (bits - 1)) - 1
 
 
 def choose_clips(floats: Network, layer_names: Sequence[str], bits: int, wanted: Clips | None) -> Clips:
@@ -36,7 +29,7 @@ def choose_clips(floats: Network, layer_names: Sequence[str], bits: int, wanted:
         wanted: The clips to ask the quantiser for, if any. At 5 bits or fewer, they are worked out afresh.
     """
     weight_max = largest_weight(bits)
-    if bits <= _MAX_COARSE_BITS:
+    if bits <= MAX_COARSE_BITS:
         wanted = _least_error_clips(floats, [*layer_names, HEAD], weight_max)
     chip = quantize_uniformly(floats, bits, INPUT_BITS, wanted)
 

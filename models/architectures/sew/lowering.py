@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from spikerig.models.architectures.sew.layers import Block, Layer, batch_norm_scale, fold_batch_norm
+from spikerig.models.encoders import Encoder
 from spikerig.models.ir.network import Network
 from spikerig.models.ir.projections import Conv, Dense, OneToOne, Projection
 from spikerig.models.neurons import LIF, Graded, Input, Population
@@ -25,14 +26,18 @@ POOL = "pool"
 HEAD = "head"
 
 
-def lower(port: Input, stem: Layer, blocks: Sequence[Block], head: nn.Linear, classes: Sequence[str]) -> Network:
+def lower(
+    port: Input, stem: Layer, blocks: Sequence[Block], head: nn.Linear, classes: Sequence[str], encoder: Encoder | None
+) -> Network:
     """Return the float network of a model with these parts. `stem` is its first layer."""
     builder = _Builder(port)
     source = builder.add_layer(stem, PORT)
     for block in blocks:
         source = builder.add_block(block, source)
     builder.add_pool_and_head(head, source)
-    return Network(builder.populations, builder.projections, HEAD, steps=stem.neuron.steps, classes=classes)
+    return Network(
+        builder.populations, builder.projections, HEAD, steps=stem.neuron.steps, classes=classes, encoder=encoder
+    )
 
 
 @torch.no_grad()

@@ -15,11 +15,12 @@ from torch import Tensor, nn
 
 from spikerig.models.architectures.sew import lowering
 from spikerig.models.architectures.sew.config import INPUT_BITS, SewConfig
-from spikerig.models.architectures.sew.grid import choose_clips, largest_weight
+from spikerig.models.architectures.sew.grid import choose_clips
 from spikerig.models.architectures.sew.integer_pass import IntegerPass
 from spikerig.models.architectures.sew.layers import Block, Layer
 from spikerig.models.architectures.sew.lowering import HEAD, PORT
-from spikerig.models.architectures.trainable import Clips, Grid, ParameterGroups, Trainable
+from spikerig.models.architectures.trainable import Clips, Grid, ParameterGroups, Trainable, largest_weight
+from spikerig.models.encoders import Encoder
 from spikerig.models.ir.network import Network
 from spikerig.models.kernels import lif_torch
 from spikerig.models.kernels.precision import full_precision
@@ -40,17 +41,21 @@ class SewResNet(Trainable):
         port: The input port, which has the shape of an image and says how to normalise it.
         classes: The name of each output.
         bits: The bits of each weight on the chip.
+        encoder: How a picture's file becomes the input, for the network to keep.
 
     Example:
         >>> port = Input((3, 32, 32), kind="values", high=255, offset=120, scale=1 / 68)
         >>> net = SewResNet(SewConfig("sew-tiny"), port, ["cat", "dog"]).integer_network()
     """
 
-    def __init__(self, config: SewConfig, port: Input, classes: Sequence[str], bits: int = 8) -> None:
+    def __init__(
+        self, config: SewConfig, port: Input, classes: Sequence[str], bits: int = 8, encoder: Encoder | None = None
+    ) -> None:
         super().__init__(classes)
         self.config = config
         self.port = port
         self.bits = bits
+        self.encoder = encoder
         # Once the model is on the grid, these round the input and the head's weights. Each layer has its own grid.
         self.grid_port: Input | None = None
         self.head_grid: Grid | None = None
@@ -92,7 +97,7 @@ class SewResNet(Trainable):
         return {name: emitted.transpose(0, 1).cpu().numpy() for name, emitted in integer_pass.activity.items()}
 
     def float_network(self) -> Network:
-        return lowering.lower(self.port, self.stem, self.blocks, self.head, self.classes)
+        return lowering.lower(self.port, self.stem, self.blocks, self.head, self.classes, self.encoder)
 
     def integer_network(self) -> Network:
         return quantize_uniformly(self.float_network(), self.bits, INPUT_BITS, self.clip)

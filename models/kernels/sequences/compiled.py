@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from spikerig.models.kernels import buffers
 from spikerig.models.kernels.sequences import loops
+from spikerig.models.kernels.sequences.blocks import WIDTH
 from spikerig.models.kernels.sequences.dynamics import Dynamics, Recurrence
 from spikerig.support.arrays import Array
 
@@ -50,9 +52,11 @@ def _aligned_copy(matrix: Tensor) -> Array:
 
 def _weight_gradient(activity: Tensor, grad_drive: Tensor) -> Tensor:
     """Return the gradient of the weights, as (targets, sources), that turned `activity` into a drive."""
-    by_source = buffers.empty(activity.shape[-1], grad_drive.shape[-1]).zero_()
+    n_targets = grad_drive.shape[-1]
+    whole_blocks = math.ceil(n_targets / WIDTH) * WIDTH  # adding to a part of a block is slow
+    by_source = buffers.empty(activity.shape[-1], whole_blocks).zero_()
     loops.add_transposed_product(_rows(activity), _rows(grad_drive), by_source.numpy())
-    return by_source.T
+    return by_source[:, :n_targets].T
 
 
 def _product(x: Tensor, matrix: Tensor) -> Tensor:
