@@ -23,7 +23,6 @@ from spikerig.models.importers.batch_statistics import RELU, SPIKING, VARIANTS, 
 from spikerig.models.importers.checkpoints import Checkpoint
 from spikerig.models.importers.rebuilt_sew import RebuiltSew, has_official_layout
 from spikerig.models.ir.network import Network
-from spikerig.sim.backend import run
 from spikerig.support.arrays import Array
 from spikerig.support.errors import InputError
 
@@ -39,38 +38,35 @@ _LOW_SCORE = 0.25  # a low accuracy is less than this share of the way from chan
 
 
 class Score(NamedTuple):
-    """A network's answers on labelled samples.
+    """A network's answers on labelled samples, by its readout rule.
 
     Attributes:
-        correct: The number of right answers.
+        value: The share of right answers or, for real targets, R².
         samples: The number of samples.
-        chance: The probability that a guess is right.
+        chance: The probability that a guess is right. It is None for real targets.
     """
 
-    correct: int
+    value: float
     samples: int
-    chance: float
-
-    @property
-    def accuracy(self) -> float:
-        """The share of right answers."""
-        return self.correct / self.samples
+    chance: float | None
 
     @property
     def is_guessing(self) -> bool:
-        """Whether the accuracy is both low and not significantly above chance."""
-        is_low = self.accuracy < self.chance + (1 - self.chance) * _LOW_SCORE
-        p_value = stats.binom.sf(self.correct - 1, self.samples, self.chance)  # of guessing at least as many
+        """Whether the accuracy is both low and not significantly above chance. Real targets are not judged."""
+        if self.chance is None:
+            return False
+        is_low = self.value < self.chance + (1 - self.chance) * _LOW_SCORE
+        n_correct = round(self.value * self.samples)
+        p_value = stats.binom.sf(n_correct - 1, self.samples, self.chance)  # of guessing at least as many
         return is_low and bool(p_value > _SIGNIFICANCE)
 
 
 def score_on(net: Network, samples: Split) -> Score:
-    """Run `net` on the engine, and count its right answers on the labelled `samples`."""
-    n_samples = len(samples.y)
-    totals = run(net, samples.x).output.sum(axis=1)
-    answers = totals.reshape(n_samples, -1).argmax(axis=1)
-    n_correct = int((answers == samples.y).sum())
-    return Score(n_correct, n_samples, chance=1 / net[net.output].size)
+    """Run `net` on the engine, and compare its answers with the labels of `samples`."""
+    from spikerig.host.data.answers import score_split
+
+    chance = None if samples.is_regression else 1 / net[net.output].size
+    return Score(score_split(net, samples).value, len(samples.y), chance)
 
 
 def check_variant(

@@ -14,15 +14,17 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from spikerig.host.checkpoint_checks import Score, check_variant, score_on
 from spikerig.host.interchange import from_torch
-from spikerig.models.importers.checkpoints import Checkpoint, load_state, read_checkpoint
-from spikerig.models.importers.rebuilt_sew import has_official_layout, rebuild_sew
+from spikerig.models.importers.checkpoints import Checkpoint, read_checkpoint
+from spikerig.models.importers.rebuilt_sew import RebuiltSew, has_event_layout, has_official_layout, rebuild_sew
+from spikerig.models.importers.state_dicts import load_state
 from spikerig.models.ir.network import Network
+from spikerig.models.ir.readout import Readout
 from spikerig.support import progress
 from spikerig.support.arrays import Array, as_shape
 from spikerig.support.errors import InputError
@@ -32,12 +34,14 @@ from spikerig.support.numpy_files import read_arrays
 _N_SCORED_SAMPLES = 64
 _N_NOISE_IMAGES = 2
 _PIXEL_MAX = 255
+_USUAL_TAU = 2.0
+_NEURONS_WITH_TAU = ("lif", "lif-decay-input")
 _FRAME_RANKS = (3, 5)  # an example with a time axis is (N, T, F) or (N, T, C, H, W)
 
 
 @dataclass(frozen=True)
 class Description:
-    """The options that say what a checkpoint's model is. Each but `tau` is None where it was not given.
+    """The options that say what a checkpoint's model is. Each is None where it was not given.
 
     Attributes:
         factory: "file.py:function", which builds the model. Without it, the model is a SEW ResNet.
@@ -50,18 +54,20 @@ class Description:
         std: For each channel, the standard deviation in that normalisation.
         example: An `.npy` file with a batch as the model takes it, in place of `shape`, `mean` and `std`.
         input_range: The least and the greatest value of the network's input.
+        readout: The rule by which the network's output becomes an answer.
     """
 
     factory: str | None = None
     join: str | None = None
     neuron: str | None = None
-    tau: float = 2.0
+    tau: float | None = None
     steps: int | None = None
     shape: Sequence[int] | None = None
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     example: Path | None = None
     input_range: tuple[float, float] | None = None
+    readout: str | None = None
 
 
 class Imported(NamedTuple):
@@ -73,6 +79,7 @@ class Imported(NamedTuple):
         assumed: The settings that the checkpoint does not state, and that come from the options or from defaults.
         fits_statistics: Whether the batch norms fit this variant of ResNet well, and better than any other.
         score: The network's score on labelled data, if any was given.
+        example: The batch that the user gave as an example, if any.
     """
 
     network: Network
@@ -80,6 +87,7 @@ class Imported(NamedTuple):
     assumed: dict[str, object]
     fits_statistics: bool
     score: Score | None
+    example: Array | None
 
 
 def import_checkpoint(path: Path, given: Description, data: str | None = None) -> Imported:
@@ -92,11 +100,13 @@ def import_checkpoint(path: Path, given: Description, data: str | None = None) -
     """
     checkpoint = read_checkpoint(path)
     description = _combine(given, checkpoint, path)
-    _check_complete(description)
+    _check_complete(description, takes_events=has_event_layout(checkpoint.state))
     example = _read_example(description.example) if description.example else None
     model = _build_model(description, checkpoint, path)
     steps = _choose_steps(description, model, checkpoint, example)
     net = _import_model(model, description, example, steps)
+    if description.readout:
+        net = replace(net, readout=cast("Readout", description.readout))
 
     score = None
     model_inputs = example
@@ -105,23 +115,25 @@ def import_checkpoint(path: Path, given: Description, data: str | None = None) -
 
         samples = select_samples(data, net, None, _N_SCORED_SAMPLES).split
         score = score_on(net, samples)
-        (port,) = net.inputs.values()
-        model_inputs = port.encode(samples.x, integer=False)
+        if isinstance(model, RebuiltSew):
+            (port,) = net.inputs.values()
+            model_inputs = port.encode(samples.x, integer=False)
 
     fits_statistics = False
-    if not description.factory:
+    if isinstance(model, RebuiltSew):
         fits_statistics = check_variant(model, str(description.join), checkpoint, path, net, model_inputs)
 
     from_file = _stated_settings(checkpoint, net)
-    return Imported(net, from_file, _assumed_settings(description, net, from_file), fits_statistics, score)
+    assumed = _assumed_settings(description, net, from_file)
+    return Imported(net, from_file, assumed, fits_statistics, score, example)
 
 
 def _combine(given: Description, checkpoint: Checkpoint, path: Path) -> Description:
     """Add what the file says to the options, and refuse a join that contradicts it."""
     join = given.join.lower() if given.join else None
     neuron = given.neuron.lower() if given.neuron else None
-    if given.factory and (join or neuron):
-        raise InputError("--model builds its own joins and neurons: leave --join and --neuron out.")
+    if given.factory and (join or neuron or given.tau is not None):
+        raise InputError("--model builds its own joins and neurons: leave --join, --neuron and --tau out.")
     if join and checkpoint.join and join != checkpoint.join:
         raise InputError(
             f"{path} was trained with the join '{checkpoint.join}' (args.connect_f), not '{join}': leave --join out."
@@ -131,16 +143,30 @@ def _combine(given: Description, checkpoint: Checkpoint, path: Path) -> Descript
     if given.factory:
         return given
 
+    if has_event_layout(checkpoint.state):
+        if checkpoint.architecture in ("PlainNet", "SpikingResNet"):
+            raise InputError(f"{path} holds a {checkpoint.architecture}, not a SEW one: give --model file.py:factory.")
+        neuron = neuron or "plif"  # the only neuron of the official code for event cameras
     if not neuron and checkpoint.join and has_official_layout(checkpoint.state):
         neuron = "if"  # the only neuron of the official code for ImageNet
+    tau = given.tau
+    if neuron in _NEURONS_WITH_TAU:
+        tau = _USUAL_TAU if tau is None else tau
+    elif neuron and tau is not None:
+        raise InputError(f"--tau is the time constant of a LIF neuron, and '{neuron}' has none to set: leave it out.")
     steps = given.steps
     if not steps and not given.example:  # an example may have a time axis, which then decides
         steps = checkpoint.steps
-    return replace(given, join=join or checkpoint.join, neuron=neuron, steps=steps)
+    return replace(given, join=join or checkpoint.join, neuron=neuron, tau=tau, steps=steps)
 
 
-def _check_complete(description: Description) -> None:
-    """Refuse a description that leaves something open, and name the options that are missing."""
+def _check_complete(description: Description, takes_events: bool) -> None:
+    """Refuse a description that leaves something open, and name the options that are missing.
+
+    A SEW network that `takes_events` is fed counts, which have no normalisation and no usual range.
+    """
+    if description.input_range and description.mean:
+        raise InputError("With --mean and --std, the network takes pixels from 0 to 255: leave --input-range out.")
     if description.example and (description.mean or description.std or description.shape):
         raise InputError("--example is what the model is fed, as it is: leave --shape, --mean and --std out.")
     is_sew = not description.factory
@@ -150,7 +176,9 @@ def _check_complete(description: Description) -> None:
         needed["--neuron"] = description.neuron
     if not description.example:
         needed["--shape"] = description.shape
-        if is_sew or description.mean or description.std:
+        if is_sew and takes_events and not description.mean:
+            needed["--input-range"] = description.input_range
+        elif is_sew or description.mean or description.std:
             needed["--mean"] = description.mean
             needed["--std"] = description.std
         if is_sew:
@@ -172,7 +200,8 @@ def _read_example(path: Path) -> Array:
 def _build_model(description: Description, checkpoint: Checkpoint, path: Path) -> Any:
     """Return the torch module, with the checkpoint's weights in it."""
     if not description.factory:
-        return rebuild_sew(checkpoint.state, path, str(description.join), str(description.neuron), description.tau)
+        tau = _USUAL_TAU if description.tau is None else description.tau
+        return rebuild_sew(checkpoint.state, path, str(description.join), str(description.neuron), tau)
     model = _call_factory(description.factory)
     _check_factory_model(model, checkpoint, path)
     load_state(model, checkpoint.state, path)
@@ -255,12 +284,11 @@ def _stated_settings(checkpoint: Checkpoint, net: Network) -> dict[str, object]:
 
 def _assumed_settings(description: Description, net: Network, stated: dict[str, object]) -> dict[str, object]:
     """List the settings that the network rests on and that the file does not state."""
-    has_fixed_tau = description.neuron in ("lif", "lif-decay-input")
     settings = {
         "model": description.factory or "a SEW ResNet",
         "join": description.join,
         "neuron": description.neuron,
-        "tau": description.tau if has_fixed_tau else None,
+        "tau": description.tau,
         "steps": net.steps,
         "mean": description.mean,
         "std": description.std,

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, cast
 if TYPE_CHECKING:
     from spikerig.models.ir.network import Network
     from spikerig.models.ir.readout import Readout
+    from spikerig.sim.signals import Inputs
 
 _DEFAULT_CHIP = "loihi2"
 _DEFAULT_BITS = 8
@@ -53,13 +54,17 @@ def _is_nir(path: Path) -> bool:
     return path.suffix.lower() == ".nir"
 
 
-def quantize_if_asked(net: Network, chip: str | None, bits: int | None) -> Network:
-    """Apply `--chip` and `--bits` to `net`. Without `bits`, an integer network is only checked against the chip."""
-    from spikerig.models.quantization import check_chip, quantize
+def quantize_if_asked(net: Network, chip: str | None, bits: int | None, data: Inputs | None = None) -> Network:
+    """Apply `--chip` and `--bits` to `net`, and calibrate on any `data`.
+
+    Without `bits`, an integer network is only checked against the chip.
+    """
+    from spikerig.models.quantization import check_chip
+    from spikerig.sim.calibration import quantize
 
     if net.integer and bits is None:
         check_chip(net, chip or _DEFAULT_CHIP)
         return net
     if chip is None and bits is None:
         return net
-    return quantize(net, chip or _DEFAULT_CHIP, _DEFAULT_BITS if bits is None else bits)
+    return quantize(net, chip or _DEFAULT_CHIP, _DEFAULT_BITS if bits is None else bits, data=data)

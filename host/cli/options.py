@@ -43,6 +43,10 @@ InputRange = Annotated[
 ]
 Chip = Annotated[str | None, Option(help="Quantise for loihi1 or loihi2.")]
 Bits = Annotated[int | None, Option(help="Quantise with weights of this many bits, from 2 to 8.")]
+MinAgreement = Annotated[
+    float | None,
+    Option(metavar="SHARE", help="Fail unless the integer network answers as the float one this often, as in 0.95."),
+]
 
 # Its input.
 InputFile = Annotated[

@@ -1,7 +1,7 @@
-"""Read a torch checkpoint without running any code that it holds, and load its weights into a model.
+"""Read a torch checkpoint without running any code that it holds.
 
 A checkpoint is a *state dict*, which maps the name of each weight to a tensor. A training script often saves that in a
-larger dictionary, beside such things as its command-line arguments.
+larger dictionary, beside such things as its command-line arguments. `state_dicts.py` loads the weights into a model.
 """
 
 from __future__ import annotations
@@ -9,28 +9,36 @@ from __future__ import annotations
 import argparse
 import pickle
 import re
-from collections.abc import Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import Tensor
 
+from spikerig.models.importers.state_dicts import without_wrappers
 from spikerig.support.errors import InputError
 from spikerig.support.files import existing_file
 
-_STATE_KEYS = ("model", "net", "state_dict", "model_state_dict")  # under which scripts save the state dict
-_BATCH_COUNTER = "num_batches_tracked"  # a batch norm's entry that only training uses
-_MAX_LISTED_KEYS = 6
+# The keys under which scripts save the state dict, and their arguments.
+_STATE_KEYS = ("model", "net", "network", "state_dict", "model_state_dict", "model_state", "weights")
+_ARGUMENT_KEYS = ("args", "hyper_parameters", "hparams", "config")
+# Entries that may hold tensors, but no weights.
+_TRAINING_KEY = re.compile(
+    rf"(optim|(lr_)?sched|(grad_)?scaler|rng_state).*|callbacks|loops|{'|'.join(_ARGUMENT_KEYS)}"
+)
+_MAX_DEPTH = 8  # of nested dictionaries
 
 
 class Checkpoint(NamedTuple):
     """A checkpoint's weights, and what the training script's saved arguments say of the model, if anything.
 
     Attributes:
-        state: The state dict, without the prefixes that wrappers such as DataParallel put in its keys.
+        state: The state dict, without what DataParallel and `torch.compile` put in its keys. The keys of nested
+            dictionaries are joined by dots.
         join: How a SEW block joins its branch and its shortcut, from `args.connect_f`.
         steps: The number of steps in training, from `args.T`.
         architecture: The model's name, from `args.model` or `arch`.
@@ -44,83 +52,98 @@ class Checkpoint(NamedTuple):
 
 def read_checkpoint(path: Path) -> Checkpoint:
     """Read the checkpoint at `path`, which torch or safetensors wrote."""
-    contents = _load(path)
-    state = _find_state(contents, path)
+    foreign = _foreign_names(existing_file(path))
+    contents = _load(path, foreign)
+    state = _find_state(contents)
+    if not state and foreign:
+        raise _would_run_code(path, foreign[0])
+    if not state:
+        raise InputError(f"{path} holds no state dict, alone or in a dictionary.")
     arguments = _find_arguments(contents)
     join = arguments.get("connect_f")
     steps = arguments.get("T")
     architecture = arguments.get("model") or arguments.get("arch") or contents.get("arch")
     return Checkpoint(
-        state={_without_wrappers(key): tensor for key, tensor in state.items()},
+        state={without_wrappers(key): tensor for key, tensor in state.items()},
         join=join.lower() if isinstance(join, str) and join else None,
         steps=steps if isinstance(steps, int) and steps > 0 else None,
         architecture=architecture if isinstance(architecture, str) else None,
     )
 
 
-def load_state(model: nn.Module, state: Mapping[str, Tensor], origin: Path) -> None:
-    """Copy every weight of `state` into `model`, or list the keys that do not match. `origin` is the file's path."""
-    weights = {}
-    for key, tensor in model.state_dict().items():
-        if not key.endswith(_BATCH_COUNTER):
-            weights[_without_wrappers(key)] = tensor
+class _Inert:
+    """Takes the place of an object whose class the file names. It ignores what it is given, and does nothing."""
 
-    mismatches = {
-        "missing": [key for key in weights if key not in state],
-        "unexpected": [key for key in state if key not in weights and not key.endswith(_BATCH_COUNTER)],
-        "of another shape": [key for key in weights if key in state and state[key].shape != weights[key].shape],
-    }
-    faults = [f"{fault}: {_abridged(keys)}" for fault, keys in mismatches.items() if keys]
-    if faults:
-        raise InputError(f"The keys of {origin} do not match the model. {'; '.join(faults)}.")
-    for key, tensor in weights.items():
-        tensor.copy_(state[key])
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
 
 
-def _load(path: Path) -> Any:
-    file = existing_file(path)
+class _PlainDictionary:
+    """Takes the place of a class such as Lightning's `AttributeDict`, and makes a dictionary with the same items."""
+
+    def __new__(cls, *arguments: object) -> Any:
+        return OrderedDict()
+
+
+def _foreign_names(path: Path) -> list[str]:
+    """List the classes and functions that the file names, apart from torch's own. None of them is imported."""
     try:
-        if path.suffix == ".safetensors":
-            return load_file(file)
-        # With `weights_only`, torch refuses every class but plain data and the ones that are allowed here.
         with torch.serialization.safe_globals([argparse.Namespace]):
-            return torch.load(file, map_location="cpu", weights_only=True)
+            return sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+    except (pickle.UnpicklingError, RuntimeError, ValueError, EOFError, IndexError, OSError):
+        return []  # it is in another format or is damaged, which loading it shows
+
+
+def _load(path: Path, foreign: list[str]) -> Any:
+    """Load the file, with a harmless stand-in for each of the `foreign` names."""
+    stand_ins = [(_PlainDictionary if "dict" in name.lower() else _Inert, name) for name in foreign]
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return load_file(path)
+        # With `weights_only`, torch refuses every class but plain data and the ones that are allowed here.
+        with torch.serialization.safe_globals([argparse.Namespace, *stand_ins]):
+            return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         if refused := re.search(r"GLOBAL (?P<name>\S+)", str(error)):
-            raise InputError(
-                f"{path} would run code ({refused['name']}) as it loads: save model.state_dict() instead."
-            ) from None
+            raise _would_run_code(path, refused["name"]) from None
+        if foreign:
+            raise _would_run_code(path, foreign[0]) from None
         raise InputError(f"{path} is not a torch checkpoint.") from None
-    except (SafetensorError, RuntimeError, EOFError, IndexError, KeyError, ValueError, OSError):
+    except (SafetensorError, RuntimeError, EOFError, LookupError, ValueError, TypeError, AttributeError, OSError):
+        if foreign:
+            raise _would_run_code(path, foreign[0]) from None
         raise InputError(f"{path} is truncated, or is not a torch checkpoint.") from None
 
 
-def _find_state(contents: Any, path: Path) -> Mapping[str, Tensor]:
-    state = contents
+def _would_run_code(path: Path, name: str) -> InputError:
+    return InputError(f"{path} would run code ({name}) as it loads: save model.state_dict() instead.")
+
+
+def _find_state(contents: Any, depth: int = 0) -> dict[str, Tensor]:
+    """Return the tensors under one of the usual keys or, if there are none, all but those of training."""
+    if not isinstance(contents, Mapping) or depth > _MAX_DEPTH:
+        return {}
     for key in _STATE_KEYS:
-        if isinstance(state, Mapping) and isinstance(state.get(key), Mapping):
-            state = state[key]
-    if not isinstance(state, Mapping) or not state or not all(isinstance(value, Tensor) for value in state.values()):
-        raise InputError(f"{path} holds no state dict, alone or under 'model', 'net' or 'state_dict'.")
-    for key, tensor in state.items():
-        if not tensor.isfinite().all():
-            raise InputError(f"{path}: {key} holds NaN or infinite values.")
+        if state := _find_state(contents.get(key), depth + 1):
+            return state
+
+    state = {}
+    for key, value in contents.items():
+        if isinstance(value, Tensor):
+            state[str(key)] = value
+        elif key not in _STATE_KEYS and not _TRAINING_KEY.fullmatch(str(key)):
+            state |= {f"{key}.{name}": tensor for name, tensor in _find_state(value, depth + 1).items()}
     return state
 
 
 def _find_arguments(contents: Mapping[str, Any]) -> Mapping[str, Any]:
-    arguments = contents.get("args")
-    if isinstance(arguments, argparse.Namespace):
-        return vars(arguments)
-    return arguments if isinstance(arguments, Mapping) else {}
-
-
-def _without_wrappers(key: str) -> str:
-    """Drop the `module.` of DataParallel and of containers, and the `_orig_mod.` of `torch.compile`."""
-    return re.sub(r"\b(module|_orig_mod)\.", "", key)
-
-
-def _abridged(keys: Sequence[str]) -> str:
-    listed = ", ".join(keys[:_MAX_LISTED_KEYS])
-    n_unlisted = len(keys) - _MAX_LISTED_KEYS
-    return f"{listed} and {n_unlisted} more" if n_unlisted > 0 else listed
+    for key in _ARGUMENT_KEYS:
+        arguments = contents.get(key)
+        if isinstance(arguments, argparse.Namespace):
+            return vars(arguments)
+        if isinstance(arguments, Mapping):
+            return arguments
+    return {}

@@ -5,10 +5,12 @@ of its shortcut, by "add", "and" or "iand" (an AND with one side negated).
 
 Checkpoints come in three layouts of keys: that of the SEW paper's official code, SpikingJelly's, and that of CADE
 (a method that evolves such networks). All are renamed to torchvision's, as in `layer2.0.conv1.weight`.
+The official code has a fourth layout for its networks for event cameras, which `RebuiltEventSew` follows.
 """
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -19,7 +21,7 @@ from spikingjelly.activation_based import neuron
 from torch import Tensor, nn
 
 from spikerig.models.architectures.sew.config import JOINS
-from spikerig.models.importers.checkpoints import load_state
+from spikerig.models.importers.state_dicts import load_state, without_prefix
 from spikerig.support.errors import InputError
 
 # For each choice of --neuron, what makes a neuron module from a time constant.
@@ -37,11 +39,12 @@ _OFFICIAL_RENAMES = {
 }
 _CADE_TRAINING_KEY = re.compile(r"project\d\.")  # layers that only CADE's training uses
 _BLOCK_KEY = re.compile(r"layer(?P<stage>\d+)\.(?P<index>\d+)\.conv1\.weight")  # each block has one such key
+_EVENT_BLOCK_KEY = re.compile(r"\bconv\.\d+\.conv\.0\.0\.0\.weight")
 _REQUIRED_KEYS = {"conv1.weight", "layer1.0.conv1.weight", "fc.weight"}
 _IMAGENET_STEM_SIZE = 7
 
 
-def rebuild_sew(state: Mapping[str, Tensor], origin: Path, join: str, neuron_name: str, tau: float = 2.0) -> RebuiltSew:
+def rebuild_sew(state: Mapping[str, Tensor], origin: Path, join: str, neuron_name: str, tau: float) -> nn.Module:
     """Return the SEW ResNet that has the weights in `state`. Its depth and its widths come from their shapes.
 
     Args:
@@ -58,6 +61,14 @@ def rebuild_sew(state: Mapping[str, Tensor], origin: Path, join: str, neuron_nam
     if not tau > 1:
         raise InputError(f"tau must be above 1, not {tau}.")
 
+    make_neuron = partial(NEURONS[neuron_name], float(tau))
+    if has_event_layout(state):
+        state = without_prefix(state, ["out.weight"], origin)
+        event_model = RebuiltEventSew(state, join, make_neuron)
+        load_state(event_model, state, origin)
+        return event_model
+
+    state = without_prefix(state, ["fc.weight"], origin)
     is_official = has_official_layout(state)
     # The official SEW block wraps its shortcut together with a neuron. The official Spiking ResNet's has none.
     if is_official and any(key.endswith("downsample.0.weight") for key in state):
@@ -72,7 +83,6 @@ def rebuild_sew(state: Mapping[str, Tensor], origin: Path, join: str, neuron_nam
             f"{origin} is no known SEW ResNet (its first key is {first_key}): give --model file.py:factory."
         )
 
-    make_neuron = partial(NEURONS[neuron_name], float(tau))
     model = RebuiltSew(renamed, join, make_neuron, is_official)
     load_state(model, renamed, origin)
     return model
@@ -81,6 +91,11 @@ def rebuild_sew(state: Mapping[str, Tensor], origin: Path, join: str, neuron_nam
 def has_official_layout(state: Mapping[str, Tensor]) -> bool:
     """Tell whether the keys of `state` are those of the SEW paper's own code."""
     return any("conv1.0.weight" in key for key in state)
+
+
+def has_event_layout(state: Mapping[str, Tensor]) -> bool:
+    """Tell whether the keys of `state` are those of the official code for DVS Gesture and CIFAR10-DVS."""
+    return any(_EVENT_BLOCK_KEY.search(key) for key in state) and any(key.endswith("out.weight") for key in state)
 
 
 def _with_torchvision_keys(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -93,10 +108,14 @@ def _with_torchvision_keys(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return renamed
 
 
-def _conv_and_norm(weight: Tensor, stride: int) -> tuple[nn.Conv2d, nn.BatchNorm2d]:
-    """Make a convolution for a weight of this shape, and its batch norm."""
-    n_outputs, n_inputs, size, _ = weight.shape
-    conv = nn.Conv2d(n_inputs, n_outputs, size, stride, padding=size // 2, bias=False)
+def _conv_and_norm(weight: Tensor, stride: int, n_channels: int = 0) -> tuple[nn.Conv2d, nn.BatchNorm2d]:
+    """Make a convolution for a weight of this shape, and its batch norm.
+
+    If it is given `n_channels`, and the weight reads only some of them, it is a grouped convolution.
+    """
+    n_outputs, inputs_per_group, size, _ = weight.shape
+    n_groups = math.gcd(n_channels // inputs_per_group or 1, n_outputs)
+    conv = nn.Conv2d(inputs_per_group * n_groups, n_outputs, size, stride, size // 2, groups=n_groups, bias=False)
     return conv, nn.BatchNorm2d(n_outputs)
 
 
@@ -137,7 +156,8 @@ class RebuiltBlock(nn.Module):
         for number, layer_stride in enumerate(strides, start=1):
             # A stand-in for a missing weight lets `load_state` go on to list every key that is missing.
             weight = weights.get(f"conv{number}.weight", weights["conv1.weight"])
-            conv, norm = _conv_and_norm(weight, layer_stride)
+            n_channels = self.branch[-1].conv.out_channels if self.branch else 0
+            conv, norm = _conv_and_norm(weight, layer_stride, n_channels)
             layer = BranchLayer(conv, norm, make_neuron())
             self.add_module(f"conv{number}", layer.conv)
             self.add_module(f"bn{number}", layer.norm)
@@ -160,13 +180,18 @@ class RebuiltBlock(nn.Module):
 
     def joined(self, join: str, branch: Tensor, shortcut: Tensor) -> Tensor:
         """Join the spikes of the `branch` with those of the `shortcut`. `join` is "add", "and" or "iand"."""
-        if join == "add":
-            return branch + shortcut
-        if join == "and":
-            return branch * shortcut
         if self.negates_shortcut:
-            return branch * (1 - shortcut)
-        return (1 - branch) * shortcut
+            return _joined(join, shortcut, branch)
+        return _joined(join, branch, shortcut)
+
+
+def _joined(join: str, first: Tensor, second: Tensor) -> Tensor:
+    """Join two layers' spikes. "iand" negates the first."""
+    if join == "add":
+        return first + second
+    if join == "and":
+        return first * second
+    return (1 - first) * second
 
 
 class RebuiltSew(nn.Sequential):
@@ -200,6 +225,48 @@ class RebuiltSew(nn.Sequential):
         self.flatten = nn.Flatten()
         n_classes, n_features = state["fc.weight"].shape
         self.fc = nn.Linear(n_features, n_classes, bias="fc.bias" in state)
+
+
+class RebuiltEventSew(nn.Sequential):
+    """The official SEW network for event frames, which takes one step in each call.
+
+    It is a row of layers and blocks. The keys skip a number wherever the row has a 2x2 max pool, and one ends it.
+    """
+
+    def __init__(self, state: Mapping[str, Tensor], join: str, make_neuron: Callable[[], nn.Module]) -> None:
+        """Make a model for the shapes in `state`. The values are not loaded."""
+        super().__init__()
+
+        def layer(prefix: str) -> nn.Module:
+            conv, norm = _conv_and_norm(state[f"{prefix}.0.0.weight"], stride=1)
+            return nn.Sequential(nn.Sequential(conv, norm), make_neuron())
+
+        last = max(int(match[1]) for key in state if (match := re.match(r"conv\.(\d{1,3})\.", key)))
+        self.conv = nn.Sequential()
+        for index in range(last + 2):
+            prefix = f"conv.{index}"
+            branch = [f"{prefix}.conv.{number}" for number in (0, 1)]
+            if f"{prefix}.0.0.weight" in state:
+                self.conv.append(layer(prefix))
+            elif all(f"{name}.0.0.weight" in state for name in branch):
+                self.conv.append(_EventBlock(nn.Sequential(*map(layer, branch)), join))
+            else:
+                self.conv.append(nn.MaxPool2d(2))
+        self.flatten = nn.Flatten()
+        n_classes, n_features = state["out.weight"].shape
+        self.out = nn.Linear(n_features, n_classes, bias="out.bias" in state)
+
+
+class _EventBlock(nn.Module):
+    """A block whose shortcut is its input itself."""
+
+    def __init__(self, branch: nn.Module, join: str) -> None:
+        super().__init__()
+        self.conv = branch
+        self.join = join
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _joined(self.join, self.conv(x), x)
 
 
 def _blocks_by_stage(state: Mapping[str, Tensor]) -> dict[int, list[int]]:

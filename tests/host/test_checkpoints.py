@@ -1,16 +1,21 @@
 import argparse
 import os
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
+import snntorch
 import torch
-from spikingjelly.activation_based import functional, neuron
+from spikingjelly.activation_based import functional, layer, neuron
 from spikingjelly.activation_based.model import sew_resnet, spiking_resnet
 from torch import nn
 from torch_models import EventSew, calibrated, run_module
 
 import spikerig
+from spikerig import InputError, Notice
+from spikerig.models.importers.checkpoints import read_checkpoint
+from spikerig.models.importers.state_dicts import load_state
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (3, 3, 32, 32), np.uint8)
 NORMALISED = torch.tensor((PIXELS / 255 - np.reshape([0.5, 0.4, 0.3], (3, 1, 1))) / 0.25).float()
@@ -200,3 +205,154 @@ def test_a_checkpoint_never_runs_code(cli, tmp_path):
     answer = cli("export", tmp_path / "c.pth", "--out", tmp_path / "n.snn")
     assert (answer.code, "would run code" in answer.stderr) == (2, True)
     assert not (tmp_path / "sprung").exists()
+
+
+def test_grouped_blocks_under_a_prefix(cli, tmp_path):
+    module = stock(sew_resnet.Bottleneck, groups=2, width_per_group=2)
+    state = {f"backbone.{key}": x for key, x in module.state_dict().items()}
+    answer = export(cli, tmp_path, {"state_dict": state}, "--join", "add", "--neuron", "if", *DESCRIBED)
+    assert answer.code == 0, answer.stderr
+    output = spikerig.run(spikerig.load(tmp_path / "n.snn"), PIXELS).output
+    np.testing.assert_allclose(output, run_module(module, NORMALISED, 2), atol=1e-5)
+
+
+def event_layer(n_in, n_out, size):
+    conv = layer.SeqToANNContainer(nn.Conv2d(n_in, n_out, size, padding=size // 2, bias=False), nn.BatchNorm2d(n_out))
+    return nn.Sequential(conv, neuron.ParametricLIFNode(1.5, step_mode="m"))
+
+
+class EventBlock(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.conv = nn.Sequential(event_layer(width, 3, 3), event_layer(3, width, 3))
+
+    def forward(self, x):
+        return x + self.conv(x)
+
+
+class OfficialEventSew(nn.Module):
+    """Has the keys of the SEW paper's networks for event cameras."""
+
+    def __init__(self):
+        super().__init__()
+        pool = layer.SeqToANNContainer(nn.MaxPool2d(2))
+        stages = [event_layer(2, 4, 1), EventBlock(4), pool, event_layer(4, 5, 3), EventBlock(5), pool]
+        self.conv = nn.Sequential(*stages, nn.Flatten(2))
+        self.out = nn.Linear(5 * 2 * 2, 3)
+
+    def forward(self, x):
+        return self.out(self.conv(x.transpose(0, 1)).mean(0))
+
+
+def test_the_official_layout_for_event_cameras(cli, tmp_path):
+    torch.manual_seed(0)
+    frames = torch.poisson(torch.full((3, 5, 2, 8, 8), 0.8))
+    module = calibrated(OfficialEventSew(), frames, None)
+    np.save(tmp_path / "x.npy", frames)
+    arguments = argparse.Namespace(model="SEWResNet", connect_f="ADD", T=5)
+    answer = export(cli, tmp_path, {"model": module.state_dict(), "args": arguments}, "--example", tmp_path / "x.npy")
+    assert answer.code == 0, answer.stderr
+    functional.reset_net(module)
+    expected = module(frames).detach().numpy()
+    assert expected.std(axis=0).min() > 1e-3
+    output = spikerig.run(spikerig.load(tmp_path / "n.snn"), frames.numpy()).output
+    np.testing.assert_allclose(output.mean(axis=1), expected, atol=1e-6)
+
+    arguments = argparse.Namespace(model="PlainNet", connect_f=None, T=5)
+    contents = {"model": module.state_dict(), "args": arguments}
+    assert "PlainNet" in export(cli, tmp_path, contents, "--join", "add", "--example", tmp_path / "x.npy").stderr
+
+
+@pytest.mark.parametrize("options", [("--neuron", "if"), ("--model", "mine.py:build")])
+def test_a_time_constant_that_nothing_uses_is_refused(options, cli, tmp_path):
+    answer = export(cli, tmp_path, {"fc.weight": torch.ones(1)}, *options, "--tau", 3)
+    assert (answer.code, "--tau" in answer.stderr) == (2, True)
+
+
+def leaky(**options):
+    return nn.Sequential(nn.Linear(3, 2), snntorch.Leaky(0.5, threshold=1, init_hidden=True, **options))
+
+
+def loaded(contents, folder, model):
+    torch.save(contents, folder / "c.pt")
+    load_state(model, read_checkpoint(folder / "c.pt").state, folder / "c.pt")
+    return model
+
+
+def prefixed(prefix, state):
+    return {prefix + key: x for key, x in state.items()}
+
+
+class AttributeDict(dict):
+    pass
+
+
+class Settings:
+    """Loading an instance in the usual way would leave a mark."""
+
+    marks = ()
+
+    def __init__(self):
+        self.rate = 0.1
+
+    def __setstate__(self, state):
+        Settings.marks = ("was run",)
+
+
+@pytest.mark.filterwarnings("ignore::spikerig.Notice")
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda state: {"state_dict": prefixed("model.", state), "hyper_parameters": AttributeDict(lr=0.1)},
+        lambda state: {"state_dict": prefixed("net._orig_mod.", state) | {"loss.weight": torch.ones(2)}},
+        lambda state: {
+            "state_dict": prefixed("model.", state) | prefixed("ema.", {k: 0 * x for k, x in state.items()})
+        },
+        lambda state: {"run": {"snn": state, "optimizer": {"step": torch.ones(2)}}, "epoch": 3},
+        lambda state: {"0": {"weight": state.pop("0.weight"), "bias": state.pop("0.bias")}, **state},
+        lambda state: {**state, "epoch": 3, "best_loss": torch.tensor(np.inf)},
+        lambda state: {"model_state_dict": state, "accuracy": np.float64(0.9), "out": Path("a"), "cfg": Settings()},
+        lambda state: {**state, "1.mem": torch.full((64, 2), torch.nan)},
+        lambda state: {key: x for key, x in state.items() if "graded" not in key and "reset" not in key},
+    ],
+)
+def test_checkpoints_are_read_as_people_save_them(save, tmp_path):
+    state = leaky().state_dict() | {"1.beta": torch.tensor([0.7, 0.8]), "1.threshold": torch.tensor(0.25)}
+    model = loaded(save(dict(state)), tmp_path, leaky())
+    for key, tensor in model.state_dict().items():
+        assert torch.equal(tensor, state[key]), key
+    assert not Settings.marks
+
+
+def test_a_model_may_wrap_what_was_saved(tmp_path):
+    state = leaky().state_dict()
+    assert torch.equal(loaded(state, tmp_path, nn.ModuleDict({"net": leaky()}))["net"][0].weight, state["0.weight"])
+
+
+def test_the_hidden_state_that_sinabs_saves_is_dropped(tmp_path):
+    import sinabs.layers
+
+    trained = nn.Sequential(nn.Linear(3, 2), sinabs.layers.IAF())
+    trained(torch.rand(4, 5, 3))
+    model = loaded(trained.state_dict(), tmp_path, nn.Sequential(nn.Linear(3, 2), sinabs.layers.IAF()))
+    assert torch.equal(model[0].weight, trained[0].weight)
+    assert not model[1].v_mem.numel()
+
+
+def test_weights_outside_the_model_are_named(tmp_path):
+    with pytest.warns(Notice, match=r"start with 'body\.', and not head\.weight"):
+        loaded(prefixed("body.", leaky().state_dict()) | {"head.weight": torch.ones(2)}, tmp_path, leaky())
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: leaky(reset_mechanism="zero").state_dict(), "reset_mechanism='zero' in '1', but --model builds 'sub"),
+        (lambda: {"student": leaky().state_dict(), "teacher": leaky().state_dict()}, "several times"),
+        (lambda: leaky().state_dict() | {"0.bias": torch.full((2,), torch.nan)}, "0.bias holds NaN"),
+        (lambda: nn.Linear(3, 2), r"would run code \(torch.nn.modules.linear.Linear\)"),
+    ],
+)
+def test_a_checkpoint_that_is_not_plainly_the_models_is_refused(make, cause, tmp_path):
+    with pytest.raises(InputError, match=cause):
+        loaded(make(), tmp_path, leaky())
