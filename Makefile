@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
-PARSERS := snn uai alist frames rig recording axion hdf5 table
+PARSERS := snn uai alist frames rig recording axion hdf5 lava_dl table
 SECONDS ?= 180
 CIFAR100 ?= cifar100
 

@@ -22,6 +22,7 @@ with instrumented:
 
     from spikerig import LIF, STDP, Conv, Graded, Input, InputError, Network, OneToOne, Recording, quantize
     from spikerig.host.data.tables import read_table
+    from spikerig.models.formats import lava_dl
     from spikerig.models.formats.graph_files import read_alist, read_uai
     from spikerig.models.ir import snn
     from spikerig.targets.mea.recordings import read_spikes
@@ -50,6 +51,20 @@ def eglen_file(_):
     return [eglen.getvalue()]
 
 
+def lava_dl_file(_):
+    neuron = {"type": b"CUBA", "iDecay": 1024, "vDecay": 128, "vThMant": 80}
+    layers = [
+        {"type": [b"input"], "shape": [1, 2, 2]},
+        {"type": [b"conv"], "shape": [2, 2, 2], "weight": np.full((2, 1, 1, 1), 64), "stride": 1, "delay": [0, 3]},
+        {"type": [b"dense"], "shape": [2], "weight": np.eye(2, 8), "bias": [1, -2]},
+    ]
+    with h5py.File(net := io.BytesIO(), "w") as file:
+        for i, layer in enumerate(layers):
+            file.update({f"layer/{i}/{key}": value for key, value in layer.items()})
+        file.update({f"layer/{i}/neuron/{key}": value for i in (1, 2) for key, value in neuron.items()})
+    return [net.getvalue()]
+
+
 def frames(_):
     return [b"".join(protocol.Frame(kind, 7, 1, b"\0payload").encode() for kind in protocol.Kind)]
 
@@ -64,6 +79,7 @@ PARSERS = {
     "recording": (recordings, Recording.load),
     "axion": (lambda _: [b"Investigator,A,Time (s),Electrode\n,,0.5,B2_12\n,,1.25,A1_11\n"], read_spikes),
     "hdf5": (eglen_file, read_spikes),
+    "lava_dl": (lava_dl_file, lava_dl.read),
     "table": (lambda _: [b'Title\na;b;kind\n1,5;2;x\n-3;1.000,5;"y"\n'], lambda path: read_table(path, "kind")),
 }
 

@@ -19,7 +19,7 @@ def damaged(data, rng):
 @pytest.mark.parametrize("name", PARSERS)
 def test_a_damaged_file_is_read_or_refused(name, tmp_path):
     (make, read), path, rng, refused = PARSERS[name], tmp_path / "input", np.random.default_rng(0), 0
-    n_tries = 8 if name == "hdf5" else 150  # each of those takes a process
+    n_tries = 8 if name in ("hdf5", "lava_dl") else 150  # each of those takes a process
     for valid in make(path):
         path.write_bytes(valid)
         read(path)

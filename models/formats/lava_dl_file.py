@@ -115,7 +115,7 @@ def _read_tree(path: Path) -> dict[str, Any]:
         with h5py.File(path, "r") as file:
             _check_size(path, file)
             return _as_dictionary(file)
-    except PermissionError:
+    except (InputError, PermissionError):  # these are kinds of the errors below, with better messages
         raise
     except (OSError, KeyError, RuntimeError, TypeError, ValueError, AttributeError):
         raise InputError(f"{path} is truncated, or is not a lava-dl network, which is an HDF5 file.") from None
