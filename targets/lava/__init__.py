@@ -26,6 +26,7 @@ from spikerig.support.errors import TargetError
 from spikerig.targets.lava import environment, groups, plan, synapses
 from spikerig.targets.lava.feed import Feed
 from spikerig.targets.lava.kinds import KINDS, map_neurons, unmapped
+from spikerig.targets.lava.refractory import membrane_of, without_refractory_periods
 from spikerig.targets.lava.session import Session
 
 # The simulator runs each Lava process as an OS process, with about 10 file descriptors. The time for a step grows
@@ -81,6 +82,7 @@ class Lava(Backend):
         return None
 
     def obstacles(self, net: Network) -> list[str]:
+        net = without_refractory_periods(net)
         if reasons := list(unmapped(net).values()) or plan.neuron_obstacles(net):
             return reasons
         for stage in _stages(net):
@@ -89,6 +91,7 @@ class Lava(Backend):
 
     def caveats(self, net: Network) -> list[str]:
         """Warn if the simulator runs `net` but the chip cannot, since conforming here then says nothing of the chip."""
+        net = without_refractory_periods(net)
         if reasons := plan.obstacles(net, on_chip=True):
             return [f"Only the simulator runs this network, and export and loihi refuse it: {reasons[0]}."]
         if not self._runs_grouped(net, _stages(net)):
@@ -99,18 +102,34 @@ class Lava(Backend):
         return []
 
     def run(self, net: Network, signals: Signals, record: Sequence[str], voltages: bool) -> Trace:
+        rewritten = without_refractory_periods(net)
+        added = set(rewritten.neurons) - set(net.neurons)
+        membranes = {name: membrane_of(name) for name in record if voltages and membrane_of(name) in added}
+        trace = self._run_rewritten(rewritten, signals, [*record, *membranes.values()], voltages)
+        for name, membrane in membranes.items():
+            trace.voltages[name] = trace.voltages.pop(membrane)
+            del trace.activity[membrane]
+        return trace
+
+    def connect(self, net: Network) -> Link:
+        rewritten = without_refractory_periods(net)
+        self.refuse(self._closed_loop_obstacles(rewritten))
+        if membrane_of(net.output) in set(rewritten.neurons) - set(net.neurons):
+            self.refuse(
+                [f"its output '{net.output}' has a refractory period, so a closed loop would answer a step late"]
+            )
+        lowered = plan.lower(rewritten, [net.output], steps=None, grouped=self._runs_grouped(rewritten, [rewritten]))
+        return LavaLink(net, Session(self.python(), lowered, self.on_chip))
+
+    def _closed_loop_obstacles(self, net: Network) -> list[str]:
+        return _obstacles_in_one_piece(net)  # a closed loop cannot run in stages
+
+    def _run_rewritten(self, net: Network, signals: Signals, record: Sequence[str], voltages: bool) -> Trace:
+        """Do as `run` does, for a network that `without_refractory_periods` returned."""
         whole = None if plan.obstacles(net) else net
         parts = _stages(net)
         run_stage = partial(self._run_stage, whole, self._runs_grouped(net, parts))
         return run_in_stages(self, parts, run_stage, signals, record, voltages)
-
-    def connect(self, net: Network) -> Link:
-        self.refuse(_obstacles_in_one_piece(net))  # a closed loop cannot run in stages
-        return self._open_link(net)
-
-    def _open_link(self, net: Network) -> Link:
-        lowered = plan.lower(net, [net.output], steps=None, grouped=self._runs_grouped(net, [net]))
-        return LavaLink(net, Session(self.python(), lowered, self.on_chip))
 
     def _runs_grouped(self, net: Network, parts: Sequence[Network]) -> bool:
         """Tell whether populations are split into groups as on the chip, when `net` runs in these `parts`."""

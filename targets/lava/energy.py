@@ -22,6 +22,7 @@ from spikerig.sim.signals import Inputs, Signals, encode, extent
 from spikerig.support import progress
 from spikerig.support.arrays import Array
 from spikerig.targets.lava.kinds import map_neurons
+from spikerig.targets.lava.refractory import without_refractory_periods
 
 _UPDATES_PER_BATCH = 2**24  # neurons x steps x samples in a batch, whose outputs are all in memory at once
 
@@ -75,6 +76,7 @@ def measure(net: Network, inputs: Inputs) -> Cost:
 
 def count(net: Network, signals: Signals) -> Cost:
     """Do as `measure` does, on input that is encoded already."""
+    net = without_refractory_periods(net)
     n_samples, n_steps = extent(signals)
     n_updates = n_steps * sum(neurons.size for neurons in net.neurons.values())
     batch_size = max(_UPDATES_PER_BATCH // n_updates, 1)

@@ -14,6 +14,7 @@ from spikerig.support.errors import UnsupportedError
 from spikerig.support.export_folders import replacing
 from spikerig.targets.lava import Lava, environment, plan
 from spikerig.targets.lava.folder import LAVA_EXPORT
+from spikerig.targets.lava.refractory import without_refractory_periods
 from spikerig.targets.lava.session import WORKER
 
 _README = """\
@@ -74,6 +75,7 @@ def write_folder(net: Network, folder: Path) -> None:
 
     If the export fails, the folder stays as it was. A network that the chip cannot express is refused.
     """
+    net = without_refractory_periods(net)
     if obstacles := Lava().undeclared_kinds(net) or plan.obstacles(net, on_chip=True):
         raise UnsupportedError(f"This network cannot be exported to Lava: {obstacles[0]}.")
     with replacing(folder, LAVA_EXPORT) as draft:

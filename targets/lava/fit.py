@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from spikerig.models.chips import Chip
 from spikerig.models.ir.network import Network
@@ -13,6 +13,7 @@ from spikerig.support.errors import InputError
 from spikerig.targets.lava import plan
 from spikerig.targets.lava.kinds import map_neurons, unmapped
 from spikerig.targets.lava.placement import Placement, place
+from spikerig.targets.lava.refractory import membrane_of, without_refractory_periods
 
 
 @dataclass(frozen=True)
@@ -54,10 +55,12 @@ def fit(net: Network, chip: Chip) -> Fit:
             placements=[],
         )
 
+    given_names = set(net.neurons)
     try:
         check_chip(net, chip.name)
         if not net.integer:
             net = quantize(net, chip.name)
+        net = without_refractory_periods(net)
         obstacles = plan.obstacles(net, on_chip=True)
         if not chip.graded_spikes:  # they came with the programmable neurons of Loihi 2
             features = {name: map_neurons(net, name).loihi2_feature for name in net.neurons}
@@ -65,7 +68,7 @@ def fit(net: Network, chip: Chip) -> Fit:
     except InputError as error:  # it has no integer form on this chip, but its cores are still worth an estimate
         obstacles = [str(error).rstrip(".")]
 
-    placements = place(net, chip)
+    placements = _with_gates_merged(place(net, chip), given_names)
     obstacles += [_describe_excess(placement) for placement in placements if placement.is_over_limit]
     n_cores = sum(placement.cores for placement in placements)
     n_chips = math.ceil(n_cores / chip.cores)
@@ -80,6 +83,16 @@ def fit(net: Network, chip: Chip) -> Fit:
         obstacles=obstacles,
         placements=placements,
     )
+
+
+def _with_gates_merged(placements: Sequence[Placement], given_names: set[str]) -> list[Placement]:
+    """Where a refractory population has become a membrane and a gate, report both under the population's name."""
+    by_name = {placement.population: placement for placement in placements}
+    for name in given_names:
+        if membrane_of(name) in by_name.keys() - given_names:
+            membrane = by_name.pop(membrane_of(name))
+            by_name[name] = replace(membrane, population=name, cores=membrane.cores + by_name[name].cores)
+    return list(by_name.values())
 
 
 def _describe_excess(placement: Placement) -> str:

@@ -10,9 +10,8 @@ that in `_MAPPINGS`.
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from abc import abstractmethod
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,93 +22,20 @@ from spikerig.models.ir.network import Network
 from spikerig.models.ir.plasticity import STDP
 from spikerig.models.ir.projections import Conv, Dense, OneToOne, Projection, Sparse
 from spikerig.models.ir.ranges import drive_bounds
-from spikerig.models.neurons import LIF, Graded, Input, Integrator, Neuron
+from spikerig.models.neurons import LIF, Graded, Input, Integrator
 from spikerig.models.neurons.bounds import Range
 from spikerig.models.neurons.membrane import decayed
 from spikerig.support.arrays import Array
 from spikerig.support.errors import UnsupportedError
 from spikerig.targets.lava import resets
 from spikerig.targets.lava.layout import for_each_neuron, lava_shape
+from spikerig.targets.lava.mapping import NeuronMapping
 
-Kind = TypeVar("Kind", bound=Neuron)
 Leaky = TypeVar("Leaky", LIF, Integrator)
 
 # The arguments of which the chip has one value for a whole process. Lava's simulator also takes an array for each.
 SHARED_ARGS = frozenset({"du", "dv", "vth", "delta_i", "delta_v"})
 _UNREACHABLE_VTH = (chips.STATE_MAX + 1) // chips.ACTIVATION_UNIT  # the voltage saturates just below this threshold
-
-
-@dataclass(frozen=True)
-class NeuronMapping(ABC, Generic[Kind]):
-    """How one population becomes a stock Lava process.
-
-    Attributes:
-        net: The network that holds the population.
-        name: The population's name.
-        neurons: The population itself.
-    """
-
-    emits_voltage: ClassVar[bool] = False  # whether its activity is read from the variable `v`, and not from a port
-
-    net: Network
-    name: str
-    neurons: Kind
-
-    @property
-    @abstractmethod
-    def input_unit(self) -> int:
-        """What one unit of Lava's synaptic input adds to a neuron, in the network's own units."""
-
-    @property
-    @abstractmethod
-    def synaptic_bias(self) -> Array:
-        """The bias that the stock process lacks, and that therefore reaches each neuron through a synapse."""
-
-    @property
-    def late_variables(self) -> list[str]:
-        """The variables of the process that must stay zero until the population takes its first step."""
-        return []
-
-    @property
-    def shared_parameters(self) -> list[Array]:
-        """The parameters in which the neurons of one process must agree on the chip."""
-        return []
-
-    @property
-    def own_synapses(self) -> list[Projection]:
-        """The synapses from each neuron to itself that carry out a reset which the stock process lacks."""
-        return []
-
-    @property
-    def pending_reset(self) -> Array:
-        """What must be added to Lava's voltage just after a spike, since `own_synapses` act a step later."""
-        return np.zeros(())
-
-    @property
-    def loihi2_feature(self) -> str | None:
-        """What Loihi 1 lacks of this process, as a phrase that follows the population's name."""
-        return None
-
-    @property
-    @abstractmethod
-    def can_reset_periodically(self) -> bool:
-        """Whether the process can bring itself to rest between samples."""
-
-    @abstractmethod
-    def obstacles(self, on_chip: bool) -> list[str]:
-        """List the features that Lava lacks, each as a phrase that follows the population's name.
-
-        `on_chip` adds the features that only Lava's simulator has.
-        """
-
-    @abstractmethod
-    def process(self, period: int | None, start: int) -> dict[str, Any]:
-        """Return the "kind" and the "args" of the process.
-
-        Args:
-            period: The number of steps after which the neurons reset, or None if they never do.
-            start: The step of Lava at which the population takes its own first step.
-        """
 
 
 class _GradedMapping(NeuronMapping[Graded]):
@@ -288,6 +214,12 @@ class _LifMapping(_LeakyMapping[LIF]):
         return np.asarray(lif.reset_voltage)
 
     @property
+    def needs_gate(self) -> bool:
+        lif = self.neurons
+        is_plain = not (self._subtracts or lif.reset_voltage.any() or lif.current_decay.any())
+        return self.net.integer and lif.refractory == 1 and is_plain and bool((lif.threshold >= 0).all())
+
+    @property
     def loihi2_feature(self) -> str | None:
         return "resets by subtraction, which takes the programmable neurons of Loihi 2" if self._subtracts else None
 
@@ -301,7 +233,10 @@ class _LifMapping(_LeakyMapping[LIF]):
         if not self.net.integer:
             return reasons
         if lif.refractory:
-            reasons.append("has a refractory period, which Lava's fixed-point LIF lacks: train without one")
+            reasons.append(
+                "has a refractory period, which in integers Lava has only for one step, in neurons with no synaptic "
+                "current, no learning and room in their 24 bits: train without one, or run the float network"
+            )
         if not self._subtracts and (lif.threshold % chips.ACTIVATION_UNIT).any():
             reasons.append("has a threshold that is not a multiple of 64")
         if cause := self._why_the_reset_is_inexact():

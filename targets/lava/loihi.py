@@ -16,7 +16,7 @@ import numpy as np
 from spikerig.models import chips
 from spikerig.models.ir.network import Network
 from spikerig.models.ir.ranges import drive_bounds
-from spikerig.sim.backend import Link, Trace
+from spikerig.sim.backend import Trace
 from spikerig.sim.signals import Signals
 from spikerig.targets.lava import Lava, energy, synapses
 from spikerig.targets.lava.fit import fit
@@ -54,16 +54,15 @@ class Loihi(Lava):
             reasons.append(f"it needs {estimate.chips} chips")
         return reasons
 
-    def run(self, net: Network, signals: Signals, record: Sequence[str], voltages: bool) -> Trace:
+    def _run_rewritten(self, net: Network, signals: Signals, record: Sequence[str], voltages: bool) -> Trace:
         overflowing = energy.count(net, signals).accumulator_overflows
         self.refuse([_describe_overflow(name, "on this input") for name in overflowing])
         return self._run_stage(whole=net, grouped=True, stage=net, signals=signals, record=record, voltages=voltages)
 
-    def connect(self, net: Network) -> Link:
+    def _closed_loop_obstacles(self, net: Network) -> list[str]:
         # A closed loop's input is not known beforehand, so the network must be safe in the worst case.
         overflowing = [name for name in net.neurons if _can_overflow(net, name)]
-        self.refuse([_describe_overflow(name, "on some inputs") for name in overflowing])
-        return self._open_link(net)
+        return [_describe_overflow(name, "on some inputs") for name in overflowing]
 
 
 @cache

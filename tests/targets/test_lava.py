@@ -128,7 +128,7 @@ def test_a_closed_loop_answers_as_the_engines_does():
 @pytest.mark.parametrize(
     ("net", "cause"),
     [
-        (spikerig.quantize(chain(refractory=1)), "'hidden' has a refractory period"),
+        (spikerig.quantize(chain(refractory=2)), "'hidden' has a refractory period"),
         (chain(threshold=-1), "'hidden' has a threshold below rest"),
         (chain(delay=70), "longest is 62"),
         (sew().float_network(), "is graded.*quantise"),

@@ -115,6 +115,35 @@ def test_a_tie_fires_only_an_inclusive_neuron_that_subtracts():
     assert_as_the_reference(net, np.ones((1, 6, 1)))
 
 
+def refractory_layers(output):
+    neurons = LIF(5, threshold=12_800, voltage_decay=0.875, refractory=1, voltage_bias=-50)
+    projections = [
+        Dense("in", "first", weights(5, 6), exponent=7),
+        Dense("first", "first", weights(5, 5, seed=2) - 40, delay=1, exponent=7),
+        Dense("first", "second", weights(5, 5, seed=3), exponent=7),
+        Dense("second", "sum", weights(2, 5), exponent=7),
+    ]
+    populations = {"in": Input(6), "first": neurons, "second": neurons, "sum": Integrator(2)}
+    return Network(populations, projections, output, integer=True)
+
+
+def test_a_refractory_period_of_one_step_is_exact_in_a_cycle():
+    net = refractory_layers("second")
+    assert_as_the_reference(net, spikes(net, 2, 25, rate=0.6))
+    estimate = fit(net, CHIPS["loihi2"])
+    assert (estimate.fits, estimate.cores) == (True, 5)
+
+
+def test_a_refractory_period_keeps_the_latency_of_a_closed_loop_unless_it_is_the_outputs():
+    net = refractory_layers("sum")
+    with spikerig.connect(net, "lava") as remote, spikerig.connect(net, "reference") as local:
+        answers = np.array([(remote.step(frame), local.step(frame)) for frame in spikes(net, 1, 12, rate=0.6)[0]])
+    assert answers.any()
+    np.testing.assert_array_equal(answers[:, 0], answers[:, 1])
+    with pytest.raises(UnsupportedError, match="a step late"):
+        spikerig.connect(refractory_layers("second"), "lava")
+
+
 def test_channels_that_differ_stay_convolutions_even_across_stages(monkeypatch):
     monkeypatch.setattr(lava, "_STAGE_PROJECTIONS", 1)
     thresholds = np.reshape([12_800, 32_000, 12_800], (3, 1, 1))
@@ -158,6 +187,7 @@ def test_a_subtraction_counts_as_synaptic_work_and_needs_loihi_2():
     [
         (LIF(4, threshold=640, reset="subtract", current_decay=0.5), "subtraction.*with a synaptic current"),
         (LIF(4, threshold=640, reset="subtract", voltage_decay=0.75), "subtraction.*not a multiple of 64"),
+        (LIF(4, threshold=640, refractory=1, current_decay=0.5), "refractory period.*no synaptic current"),
         (LIF(4, threshold=640, reset_voltage=7), "other than zero.*not a multiple of 64"),
         (LIF(4, threshold=640, reset="subtract", refractory=1), "only with a reset to zero"),
     ],
