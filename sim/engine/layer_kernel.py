@@ -48,10 +48,17 @@ def run_layer(
         out: Filled with what the population emits, as (samples, steps, size).
         voltages: Filled with the voltages, in the shape of `out`, unless it is None.
     """
+    _run_blocks(rule, table, carried, drive, out, voltages, np.empty((N_STATE_ROWS, table.shape[1]), table.dtype))
+
+
+@njit(_nrt=False)
+def _run_blocks(
+    rule: Rule, table: Array, carried: Array | None, drive: Array, out: Array, voltages: Array | None, state: Array
+) -> None:
+    """Do the work of `run_layer`, with `state` as scratch. Without reference counting, a small layer is faster."""
     n_samples, n_steps, size = out.shape
     n_columns = table.shape[1]
     block = n_columns if n_columns < size else BLOCK
-    state = np.empty((N_STATE_ROWS, n_columns), table.dtype)
     for sample in range(n_samples):
         for first in range(0, size, block):
             count = min(block, size - first)
