@@ -86,7 +86,7 @@ class Job:
     def _scores_by(self, rule: str, path: str | os.PathLike[str] | None) -> Array:
         steps_axis = (self.n_steps,) if rule == "each" else ()
         scores = np.zeros((self.n_samples, *steps_axis, self.net[self.net.output].size))
-        for samples, steps, trace in self._saved(Path(path)) if path else self:
+        for samples, steps, trace in self.saved(Path(path)) if path else self:
             of_piece = readout.scores(trace.activity[self.net.output], rule)
             if rule == "each":
                 scores[samples, steps] = of_piece
@@ -106,7 +106,7 @@ class Job:
                     sha.update(signals.encode_port(self.net, name, x[samples, steps]).tobytes())
         return sha.hexdigest()
 
-    def _saved(self, path: Path) -> Iterator[Piece]:
+    def saved(self, path: Path) -> Iterator[Piece]:
         """Yield the pieces, appending each array to its temporary file. After the last piece, write the recording."""
         folder = scratch_folder(path)
         check_space(folder, self.n_samples * self._recording_bytes)

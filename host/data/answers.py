@@ -71,7 +71,7 @@ def run_job(job: Job, lengths: Array | None = None, path: Path | None = None) ->
     n_outputs = job.net[job.net.output].size
     if lengths is None:
         lengths = np.full(job.n_samples, job.n_steps)
-    pieces = job._saved(path) if path else job
+    pieces = job.saved(path) if path else job
     outputs = _own_steps(pieces, job.net.output, lengths)
     if job.net.readout == "each":
         check_free_memory(8 * int(lengths.sum()) * n_outputs, "An answer for every step", "run fewer samples at once")
