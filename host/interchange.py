@@ -43,13 +43,13 @@ def load(
     """Load a network from a file or from a training run.
 
     Args:
-        path: A `.snn` file, a `.nir` graph, or a `.uai` or `.alist` factor graph. A run's folder gives its integer
-            network. A file with an unknown suffix is read as a `.snn` file.
+        path: A `.snn` file, a `.nir` graph, lava-dl's `.net` file, or a `.uai` or `.alist` factor graph. A run's
+            folder gives its integer network. A file with an unknown suffix is read as a `.snn` file.
         dt: The length of a step in seconds, which NIR needs unless `source` implies it.
         reset: How a NIR graph's neurons reset, which exporters do not write. `docs/interchange.md` lists the choices.
         source: The library that wrote a NIR graph: "snntorch", "norse", "sinabs" or "spikingjelly". It implies that
             exporter's step and default reset. A warning of the class `spikerig.Notice` says what was assumed.
-        input_range: The least and the greatest value that a NIR graph's inputs take. Without it, they take spikes.
+        input_range: The least and the greatest value that the inputs of a `.nir` or `.net` file take.
 
     Example:
         >>> net = spikerig.load("braille.nir", source="snntorch")

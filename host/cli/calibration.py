@@ -13,6 +13,7 @@ from spikerig.support.text import counted
 if TYPE_CHECKING:
     from spikerig.models.ir.network import Network
     from spikerig.sim.signals import Inputs
+    from spikerig.support.arrays import Array
 
 _MOST_SAMPLES = 1000  # of a data set, for each of the two purposes
 _FEWEST_TO_DIVIDE = 10
@@ -26,11 +27,13 @@ class Calibration(NamedTuple):
         fitted: Those to calibrate on, if any.
         measured: Those on which to compare the integer network with the float one, if any.
         description: Which samples these are, in words.
+        lengths: The number of steps of each measured sample, if they differ and are padded.
     """
 
     fitted: Inputs | None = None
     measured: Inputs | None = None
     description: str = ""
+    lengths: Array | None = None
 
     @property
     def measures_what_it_fits(self) -> bool:
@@ -54,17 +57,18 @@ def _from_data(net: Network, name: str) -> Calibration:
 
     data = read_for(net, name)
     if _is_only_a_test_split(Path(name)):
-        measured = data.test.at_most(_MOST_SAMPLES).padded()
-        return Calibration(None, measured, f"{name} has only a test split, so the quantiser was not calibrated.")
+        test = data.test.at_most(_MOST_SAMPLES)
+        description = f"{name} has only a test split, so the quantiser was not calibrated."
+        return Calibration(None, test.padded(), description, test.lengths)
     if not data.has_test_split and len(data.train.y) < _FEWEST_TO_DIVIDE:
-        return _undivided(data.train.padded(), len(data.train.y), name)
+        return _undivided(data.train.padded(), len(data.train.y), name)._replace(lengths=data.train.lengths)
 
     others = "its test split" if data.has_test_split else "the fifth of it that is held out"
     divided = data.divided()
     fitted = divided.train.at_most(_MOST_SAMPLES).padded()
-    measured = divided.test.at_most(_MOST_SAMPLES).padded()
+    test = divided.test.at_most(_MOST_SAMPLES)
     description = f"Calibrated on {counted(len(fitted), 'training sample')} of {name}, and measured on {others}."
-    return Calibration(fitted, measured, description)
+    return Calibration(fitted, test.padded(), description, test.lengths)
 
 
 def _is_only_a_test_split(path: Path) -> bool:

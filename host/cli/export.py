@@ -100,14 +100,20 @@ def export(
         is_checkpoint = path.suffix.lower() in interchange.CHECKPOINTS and not is_run
         will_quantise = chip is not None or bits is not None or (is_run and not as_float)
         if not is_checkpoint:
-            of_model = {"--model": model, "--join": join, "--neuron": neuron, "--tau": tau, "--steps": steps}
-            of_input = {"--shape": shape, "--mean": mean, "--std": std, "--example": example}
+            of_model: dict[str, object] = {
+                "--model": model,
+                "--join": join,
+                "--neuron": neuron,
+                "--tau": tau,
+                "--steps": steps,
+            }
+            of_input: dict[str, object] = {"--shape": shape, "--mean": mean, "--std": std, "--example": example}
             _refuse_given(of_model | of_input, f"{path} is not a checkpoint")
         if is_checkpoint or is_run:
             _refuse_given({"--source": source, "--reset": reset}, f"{path} is not a NIR graph")
         if is_run:
             _refuse_given({"--input-range": input_range}, f"{path} declares its own input range")
-        for_quantiser = {"--input": input_file, "--min-agreement": min_agreement}
+        for_quantiser: dict[str, object] = {"--input": input_file, "--min-agreement": min_agreement}
         if not is_checkpoint:
             for_quantiser["--data"] = data
         if not will_quantise:
@@ -183,14 +189,19 @@ def _quantise(
         integer_net = with_readout(run.network(chip, bits), net.readout)
         if samples.fitted is not None:
             reason = "The run keeps the rounding that it was trained for, so the samples only measure it."
-            samples = Calibration(None, samples.measured, reason)
+            samples = samples._replace(fitted=None, description=reason)
     else:
         integer_net = quantize_if_asked(net, chip, bits, samples.fitted)
 
     if samples.description:
         output.say(samples.description)
     found = agreement(
-        net, integer_net, samples.measured, minimum=min_agreement, calibrated=samples.measures_what_it_fits
+        net,
+        integer_net,
+        samples.measured,
+        lengths=samples.lengths,
+        minimum=min_agreement,
+        calibrated=samples.measures_what_it_fits,
     )
     output.data |= {"calibrated": samples.fitted is not None, "agreement": found.as_dict()}
     output.say(str(found), "" if found.passed else "red")

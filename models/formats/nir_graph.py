@@ -6,7 +6,6 @@ them. A node may itself be a graph, which is entered through its Input node and 
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -19,12 +18,11 @@ from nir.serialization import hdf2dict
 
 from spikerig.support.errors import InputError, UnsupportedError
 from spikerig.support.files import existing_file
-from spikerig.support.hdf5 import read_apart
+from spikerig.support.hdf5 import read_apart, walk
 
 MAX_BYTES = 2**31
 MAX_NODES = 2000
 _MAX_HDF5_ITEMS = 20 * MAX_NODES  # a node is a group with a few arrays in it
-_MAX_HDF5_DEPTH = 32
 
 
 def read_tree(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -45,25 +43,10 @@ def _read_tree(path: Path) -> dict[str, Any]:
 def _check_size(path: Path, root: h5py.Group) -> None:
     """Refuse a file that declares too much, before any of its arrays is read."""
     total_bytes = 0
-    for count, item in enumerate(_walk(path, root, depth=0)):
-        if not isinstance(item, h5py.Group):
-            total_bytes += math.prod(item.shape or ()) * item.dtype.itemsize
+    for count, (name, n_bytes) in enumerate(walk(path, root)):
+        total_bytes += n_bytes
         if total_bytes > MAX_BYTES or count > _MAX_HDF5_ITEMS:
-            raise InputError(f"{path}: with '{item.name}', it passes the limit of 2 GB and {MAX_NODES:,} nodes.")
-
-
-def _walk(path: Path, group: h5py.Group, depth: int) -> Iterator[Any]:
-    """Yield every group and array under `group`. Refuse any that would make the library open another file."""
-    for key in group:
-        is_stored_here = isinstance(group.get(key, getlink=True), h5py.HardLink)
-        if depth > _MAX_HDF5_DEPTH or not is_stored_here:
-            raise InputError(f"{path}: '{group.name}/{key}' links elsewhere, or is nested too deeply.")
-        item = group[key]
-        if isinstance(item, h5py.Group):
-            yield from _walk(path, item, depth + 1)
-        elif item.external or item.is_virtual:
-            raise InputError(f"{path}: '{item.name}' keeps its data in another file.")
-        yield item
+            raise InputError(f"{path}: with '{name}', it passes the limit of 2 GB and {MAX_NODES:,} nodes.")
 
 
 @contextmanager
