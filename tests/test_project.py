@@ -79,7 +79,9 @@ def test_the_plug_in_is_found_by_its_entry_point_and_qualifies(tmp_path):
     assert done.stdout.count("spike-exact") >= 30
 
 
-@pytest.mark.parametrize("page", ["architecture", "semantics", "conformance", "logic", "features", "evolution"])
+@pytest.mark.parametrize(
+    "page", ["architecture", "semantics", "conformance", "data", "predict", "logic", "features", "evolution"]
+)
 def test_a_pages_python_runs(page, tmp_path, monkeypatch, needs):
     needs("nest")
     monkeypatch.chdir(tmp_path)
@@ -157,7 +159,7 @@ def test_kernels_are_shared_by_parallel_runs_and_need_no_writable_folder(tmp_pat
 
 
 def test_the_table_of_backends_is_the_codes():
-    table = feature_table([find_backend(name) for name in ("engine", "lava", "brian2", "nest", "onnx")])
+    table = feature_table([find_backend(name) for name in ("engine", "lava", "c", "brian2", "nest", "onnx")])
     page = ROOT / "docs" / "backends.md"
     assert table in page.read_text(), f"Put this in {page}:\n{table}"
 

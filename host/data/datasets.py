@@ -162,7 +162,7 @@ def read_data(
     if source in readers.TORCHVISION_SETS:
         return assemble(readers.read_torchvision(source), source, grouping)
     path = Path(source)
-    if readers.hdf5_files(path):
+    if not readers.has_subfolders(path) and readers.hdf5_files(path):
         raise readers.not_pictures(path, folders.EVENTS, shape)
     if path.is_file():
         raw = readers.read_npz_data(path, may_only_test=shape is not None)

@@ -123,9 +123,9 @@ def _read_camera(path: Path) -> Events:
             packets.append(packet)
             n_events += len(packet)
             _check_count(n_events, path)
-    except (InputError, PermissionError):
+    except (InputError, PermissionError, MemoryError, KeyboardInterrupt, SystemExit):
         raise
-    except Exception as error:  # noqa: BLE001 (faery raises plain exceptions)
+    except BaseException as error:  # noqa: BLE001 (on a damaged file faery may panic, which is not an Exception)
         raise InputError(f"{path} cannot be read as an event camera's file ({error}): mend it or remove it.") from None
     if not n_events:
         raise InputError(f"{path} holds no events, or is not an event camera's file.")

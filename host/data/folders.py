@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from spikerig.support.errors import InputError
+from spikerig.support.notices import notify
 
 PICTURES = "pictures"
 SOUNDS = "sounds"
@@ -21,6 +22,8 @@ SUFFIXES = {
     ARRAYS: (".npy", ".npz"),
 }
 
+# What phones and older cameras write. Passing over such files in silence would lose samples.
+_UNREADABLE_SUFFIXES = {".m4a", ".aac", ".wma", ".amr", ".webm", ".heic", ".heif", ".avif", ".aedat"}
 _TEST_FOLDERS = ("test", "val", "valid", "validation")  # in order of preference
 
 
@@ -57,13 +60,15 @@ def files_in(folder: Path) -> list[Path]:
     for parent, subfolders, names in os.walk(folder):
         subfolders[:] = [name for name in subfolders if not _is_hidden(name)]
         paths += [Path(parent, name) for name in names if not _is_hidden(name)]
+    for suffix in sorted({path.suffix.lower() for path in paths} & _UNREADABLE_SUFFIXES):
+        notify(f"Files that end in {suffix} cannot be read, and were left out. Convert them to use them.")
     return sorted(paths)
 
 
 def list_class_folders(root: Path, kinds: Sequence[str]) -> ClassFolders:
     """List the class folders that are in `root`, alone or under `train/` and `test/`.
 
-    Only the files of one kind are listed: the first of `kinds` that is there or, failing those, any other.
+    Only the files of one kind are listed: the kind that most classes have. A tie goes to the earliest of `kinds`.
     """
     folders = {path.name.lower(): path for path in root.iterdir() if path.is_dir()}
     in_train = _files_by_class(folders["train"]) if "train" in folders else {}
@@ -75,15 +80,16 @@ def list_class_folders(root: Path, kinds: Sequence[str]) -> ClassFolders:
     else:
         splits = [in_train]
 
-    for kind in (*kinds, *SUFFIXES):
-        chosen = [_of_kind(split, kind) for split in splits]
-        if all(chosen):
-            classes = sorted(set().union(*chosen), key=_class_order)
-            return ClassFolders(kind, [_listing(split, classes) for split in chosen], classes)
-    raise InputError(
-        f"{root} holds no IDX files, and no class folders of images, sounds, events or arrays "
-        "(alone or under train/ and test/)."
-    )
+    by_kind = {kind: [_of_kind(split, kind) for split in splits] for kind in (*kinds, *SUFFIXES)}
+    in_every_split = [kind for kind, chosen in by_kind.items() if all(chosen)]
+    if not in_every_split:
+        raise InputError(
+            f"{root} holds no IDX files, and no class folders of images, sounds, events or arrays "
+            "(alone or under train/ and test/)."
+        )
+    kind = max(in_every_split, key=lambda each: len(by_kind[each][0]))  # of equals, this is the first
+    classes = sorted(set().union(*by_kind[kind]), key=_class_order)
+    return ClassFolders(kind, [_listing(split, classes) for split in by_kind[kind]], classes)
 
 
 def _is_hidden(name: str) -> bool:

@@ -19,7 +19,7 @@ from spikerig.support import progress
 from spikerig.support.arrays import Array, Shape
 from spikerig.support.errors import InputError
 from spikerig.support.files import allocate_large
-from spikerig.support.numpy_files import read_npz
+from spikerig.support.numpy_files import read_arrays
 
 _LONGEST_SIDE = 64  # pixels; by default larger images shrink to this, as a model's first layer does not downsample
 _LAST_UPRIGHT_ORIENTATION = 4  # EXIF orientations 5 to 8 swap a photograph's width and height
@@ -106,7 +106,8 @@ def read_image(path: Path, encoder: Resize) -> Array:
 
 
 def _read_frames(path: Path) -> Array:
-    frames = read_npz(path).get("frames")
+    content = read_arrays(path)
+    frames = content.get("frames") if isinstance(content, dict) else content
     if frames is None or frames.ndim != 4:
         raise InputError(
             f"{path} has no 'frames' of shape (steps, C, H, W): integrate the events into frames first, "

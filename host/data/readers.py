@@ -154,12 +154,19 @@ def hdf5_files(path: Path) -> list[Path]:
     files = [file for file in sorted(path.glob("[!.]*")) if file.suffix.lower() in HDF5_SUFFIXES]
     train = [file for file in files if "train" in file.name.lower()]
     test = [file for file in files if "test" in file.name.lower()]
-    if (train or test) and not len(train) == len(test) == 1:
+    if len(train) == len(test) == 1:
+        return train + test
+    if files and not has_subfolders(path):
         raise InputError(
             f"{path} needs one HDF5 file with 'train' in its name and one with 'test', "
             f"but has: {', '.join(file.name for file in files)}. Or name one file itself."
         )
-    return train + test
+    return []
+
+
+def has_subfolders(path: Path) -> bool:
+    """Tell whether `path` is a folder that may hold class folders. Any HDF5 file beside those may be something else."""
+    return path.is_dir() and any(child.is_dir() for child in path.iterdir())
 
 
 def is_idx_folder(path: Path) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,7 +48,7 @@ def _read(path: Path, n_samples: int = -1) -> Sound:
     import soundfile
 
     try:
-        with path.open("rb") as handle, soundfile.SoundFile(handle.fileno(), closefd=False) as file:
+        with soundfile.SoundFile(os.fsencode(path) if os.name == "posix" else path) as file:
             if file.frames * file.channels > MAX_VALUES:
                 raise InputError(
                     f"{path} says that it has {file.frames * file.channels:,} values, and the limit is "
@@ -57,5 +58,6 @@ def _read(path: Path, n_samples: int = -1) -> Sound:
                 raise InputError(f"{path} is sampled at {file.samplerate:,} Hz, and the limit is {MAX_RATE:,} Hz.")
             return Sound(file.read(n_samples, dtype=np.float32, always_2d=True), file.samplerate)
     except soundfile.LibsndfileError as error:
+        path.open("rb").close()  # if the file cannot be opened at all, this says why
         cause = error.error_string.rstrip(".")
         raise InputError(f"{path} cannot be read as a sound ({cause}): mend it or remove it.") from None

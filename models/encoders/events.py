@@ -16,6 +16,7 @@ from spikerig.support.errors import InputError
 MAX_SIDE = 2**16  # pixels or channels
 MAX_COUNT = 255
 _CAMERA_AXES = 3
+_MOST_STRAYS = 0.01  # the share of events that may lie beyond the sensor
 
 
 class Events(NamedTuple):
@@ -92,7 +93,7 @@ class EventBins(Encoder):
 
     def encode(self, events: Events) -> sparse.csr_array:
         """Return the counts as sparse bytes, with a row for each step and a column for each value of `shape`."""
-        self._check_sensor(events)
+        events = self._on_sensor(events)
         start = events.times.min() if len(events.times) else 0
         steps = (events.times - start) // self.step_us
         n_steps = int(steps.max(initial=0)) + 1
@@ -106,14 +107,21 @@ class EventBins(Encoder):
         clipped = counts.data.clip(max=self.most).astype(np.uint8)
         return sparse.csr_array((clipped, counts.indices.copy(), counts.indptr), shape)
 
-    def _check_sensor(self, events: Events) -> None:
-        extent = events.extent
-        fits = len(extent) == len(self.sensor) and all(np.less_equal(extent, self.sensor))
-        if not fits or events.sensor not in (None, self.sensor):
-            raise InputError(
-                f"The events are from {describe_sensor(extent)}, "
-                f"but the network takes those of {describe_sensor(self.sensor)}."
-            )
+    def _on_sensor(self, events: Events) -> Events:
+        """Refuse events from another sensor, and drop a few strays beyond the edge.
+
+        Many formats do not state their sensor, so `sensor` may be only the part of it that training happened to see.
+        """
+        if len(events.address) == len(self.sensor) and events.sensor in (None, self.sensor):
+            is_inside = np.all([axis < side for axis, side in zip(events.address, self.sensor, strict=True)], axis=0)
+            if is_inside.all():
+                return events
+            if is_inside.mean() >= 1 - _MOST_STRAYS:
+                return Events(events.times[is_inside], tuple(axis[is_inside] for axis in events.address))
+        raise InputError(
+            f"The events are from {describe_sensor(events.extent)}, "
+            f"but the network takes those of {describe_sensor(self.sensor)}."
+        )
 
 
 def describe_sensor(sensor: Shape) -> str:

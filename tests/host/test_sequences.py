@@ -73,6 +73,15 @@ def test_a_bad_sound_is_named(tmp_path, values, message):
         load_sequences(str(tmp_path))
 
 
+def test_stray_files_do_not_decide_the_kind_and_unreadable_ones_get_a_notice(tmp_path):
+    write_tones(tmp_path)
+    (tmp_path / "low/spectrum.png").write_bytes(b"")
+    (tmp_path / "low/memo.m4a").write_bytes(b"")
+    (tmp_path / "best_train.h5").write_bytes(b"")
+    with pytest.warns(Notice, match=r"end in \.m4a cannot be read"):
+        assert load_sequences(str(tmp_path)).classes == ["high", "low"]
+
+
 def test_the_model_decides_between_pictures_and_sequences(tmp_path, load_npz):
     assert load_npz(x=X, y=Y).axes == "16 samples of 12 steps of 3 values"
     assert load_data(str(tmp_path / "d.npz")).axes == "16 still pictures of 1x12x3"
@@ -174,6 +183,18 @@ def test_camera_files(tmp_path, suffix, monkeypatch):
         events.read_events(path)
     monkeypatch.setitem(sys.modules, "faery", None)
     with pytest.raises(InputError, match=r"spikerig\[cameras\]"):
+        events.read_events(path)
+
+
+def test_a_damaged_camera_header_gives_a_plain_error(tmp_path, monkeypatch):
+    faery = pytest.importorskip("faery")
+    monkeypatch.setenv("RUST_BACKTRACE", "0")
+    path = tmp_path / "a.aedat4"
+    faery.events_stream_from_array(np.zeros(1, faery.EVENTS_DTYPE), dimensions=(4, 4)).to_file(path)
+    content = bytearray(path.read_bytes())
+    content[19] = 0xFF  # in the offset of the header's table, which makes faery panic
+    path.write_bytes(content)
+    with pytest.raises(InputError, match="cannot be read"):
         events.read_events(path)
 
 

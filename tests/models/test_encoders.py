@@ -92,6 +92,12 @@ def test_events_are_pooled_and_a_hot_pixel_is_clipped():
     np.testing.assert_array_equal(encoder.encode(Events(times, tuple(address))).toarray(), expected.reshape(4, -1))
 
 
+def test_a_stray_event_beyond_the_edge_is_dropped():
+    address = np.zeros((3, 200), int)
+    address[2, 0] = 7
+    assert EventBins(sensor=(2, 5, 7), step_us=1000).encode(Events(np.arange(200), tuple(address))).sum() == 199
+
+
 @pytest.mark.parametrize(
     ("events", "message"),
     [
