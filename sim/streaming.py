@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
-from spikerig.models.ir import readout
 from spikerig.models.ir.network import Network
 from spikerig.sim import recording, signals
 from spikerig.sim.backend import Backend, Trace, bytes_of, check_memory, find_backend, recorded_names, unlearned
@@ -74,27 +70,6 @@ class Job:
                     self.backend.refuse(unlearned(self.net, trace))
                 yield Piece(samples, steps, trace)
                 first_step = steps.stop
-
-    def scores(self, path: str | os.PathLike[str] | None = None) -> Array:
-        """Run it all, and return what `Recording.scores` would. With a `path`, save the recording there."""
-        return self._scores_by(self.net.readout, path)
-
-    def totals(self, path: str | os.PathLike[str] | None = None) -> Array:
-        """Run it all, and return the output summed over the steps. With a `path`, save the recording there."""
-        return self._scores_by("sum", path)
-
-    def _scores_by(self, rule: str, path: str | os.PathLike[str] | None) -> Array:
-        steps_axis = (self.n_steps,) if rule == "each" else ()
-        scores = np.zeros((self.n_samples, *steps_axis, self.net[self.net.output].size))
-        for samples, steps, trace in self.saved(Path(path)) if path else self:
-            of_piece = readout.scores(trace.activity[self.net.output], rule)
-            if rule == "each":
-                scores[samples, steps] = of_piece
-            elif steps.start == 0:
-                scores[samples] = of_piece
-            else:  # the rule joins the scores of two pieces as it does two steps
-                scores[samples] = readout.scores(np.stack([scores[samples], of_piece], axis=1), rule)
-        return scores
 
     def digest(self) -> str:
         """Return what `signals.digest` gives for the encoded input, without holding all of that in memory."""

@@ -15,6 +15,11 @@ from spikerig.support import files
 from spikerig.support.numpy_files import read_arrays
 
 
+def save(job, path):
+    for _ in job.saved(path):
+        pass
+
+
 @pytest.mark.parametrize("piece", [3000, 30_000], ids=["steps", "samples"])
 @pytest.mark.parametrize(
     "net", [chain(delay=2, current_decay=0.5), pool(6, configure(neurons=20), plastic=True)], ids=repr
@@ -23,21 +28,20 @@ def test_a_recording_made_in_pieces_is_the_whole_one(tmp_path, monkeypatch, net,
     monkeypatch.setattr(streaming, "PIECE", piece)
     x = spikes(net, 9, 70)
     assert len(list(spikerig.stream(net, x, record="all", voltages=True))) > 2
-    totals = streaming.Job(net, x, record="all", voltages=True).totals(tmp_path / "pieces.npz")
+    save(streaming.Job(net, x, record="all", voltages=True), tmp_path / "pieces.npz")
     (whole := spikerig.run(net, x, record="all", voltages=True)).save(tmp_path / "whole.npz")
     np.testing.assert_equal(dict(np.load(tmp_path / "pieces.npz")), dict(np.load(tmp_path / "whole.npz")))
     assert Recording.load(tmp_path / "pieces.npz").hashes == whole.hashes
-    assert np.array_equal(totals, whole.output.sum(axis=1))
 
 
 @pytest.mark.parametrize("rule", ["sum", "max", "last", "each"])
-def test_scores_and_files_made_in_pieces_follow_the_readout_rule(tmp_path, monkeypatch, rule):
+def test_a_file_made_in_pieces_keeps_the_readout_rule(tmp_path, monkeypatch, rule):
     monkeypatch.setattr(streaming, "PIECE", 300)
     populations = {"in": Input(6), "out": spikerig.Integrator(3, voltage_decay=0.5, voltage_bias=-4)}
     net = Network(populations, [Dense("in", "out", np.eye(3, 6))], "out", readout=rule)
     x = spikes(net, 2, 70)
     expected = spikerig.run(net, x).scores
-    np.testing.assert_allclose(streaming.Job(net, x).scores(tmp_path / "y.npz"), expected)
+    save(streaming.Job(net, x), tmp_path / "y.npz")
     np.testing.assert_array_equal(Recording.load(tmp_path / "y.npz").scores, expected)
 
 
@@ -48,7 +52,7 @@ def test_ten_times_the_recording_takes_no_more_memory(tmp_path, monkeypatch, axi
     for scale in (1, 1, 10):
         x = np.ones([(40 * scale, 100, 1), (1, 4000 * scale, 1)][axis], np.uint8)
         tracemalloc.start()
-        streaming.Job(net, x).totals(tmp_path / "y.npz")
+        save(streaming.Job(net, x), tmp_path / "y.npz")
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < peaks[1] + 5e6 < 20e6  # where the recording grows by 36 MB
@@ -57,7 +61,7 @@ def test_ten_times_the_recording_takes_no_more_memory(tmp_path, monkeypatch, axi
 def test_a_recording_that_would_fill_the_disk_is_refused_at_once(tmp_path):
     net = Network({"in": Input(1), "out": LIF(10**6)}, [], "out", steps=10**9)
     with pytest.raises(InputError, match="GB are free there"):
-        streaming.Job(net, np.ones((1, 1))).totals(tmp_path / "y.npz")
+        save(streaming.Job(net, np.ones((1, 1))), tmp_path / "y.npz")
 
 
 def test_large_data_is_paged_from_disk(tmp_path, monkeypatch):
