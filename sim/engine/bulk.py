@@ -49,7 +49,7 @@ def lay_out(net: Network, waits: Mapping[Projection, int], parts: Mapping[str, s
             member=members.index(projection.source),
             first_source=parts[projection.source].start,
             first_target=parts[projection.target].start,
-            count=target.size,
+            n_targets=target.size,
             wait=wait,
             weights_offset=0,
         )
@@ -62,7 +62,7 @@ def lay_out(net: Network, waits: Mapping[Projection, int], parts: Mapping[str, s
             strip = whole._replace(
                 kind=_ROW_KINDS[block.dtype.name],
                 first_target=whole.first_target + first,
-                count=min(gather.lanes, target.size - first),
+                n_targets=min(gather.lanes, target.size - first),
                 weights_offset=store(block),
                 row_bytes=block[0].nbytes,
                 burst=gather.burst(1),
@@ -82,7 +82,7 @@ def lay_out(net: Network, waits: Mapping[Projection, int], parts: Mapping[str, s
 
 def restricted(bulk: Bulk, is_wanted: Array) -> Bulk:
     """Keep only the strips that reach a neuron of the group that `is_wanted`."""
-    reaches = [is_wanted[strip["first_target"] :][: strip["count"]].any() for strip in bulk.strips]
+    reaches = [is_wanted[strip["first_target"] :][: strip["n_targets"]].any() for strip in bulk.strips]
     strips = bulk.strips[np.array(reaches, bool)]
     return bulk._replace(strips=strips, first_strip=_first_strips(strips, len(bulk.first_strip) - 1))
 

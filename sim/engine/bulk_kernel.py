@@ -35,13 +35,13 @@ class StripKind(IntEnum):
 
 
 class Strip(NamedTuple):
-    """The synapses of one projection that end at `count` neurons, from `first_target` on."""
+    """The synapses of one projection that end at `n_targets` neurons, from `first_target` on."""
 
     kind: StripKind
     member: int  # the number of the member that sends
     first_source: Index  # the number of that member's first neuron
     first_target: Index
-    count: Index
+    n_targets: Index
     wait: int  # the steps that the sums wait in the ring of future drives
     weights_offset: Index
     # For rows, as in a `Gather`.
@@ -88,7 +88,7 @@ def send_strip(
     Rows are added for the first `n_active` neurons in `active`. A one-to-one strip reads the values in `emitted`.
     """
     first = strip.first_target
-    count = strip.count
+    count = strip.n_targets
     offset = strip.weights_offset
     if strip.kind == StripKind.ONE_TO_ONE:
         first_source = strip.first_source

@@ -37,7 +37,7 @@ ALL_FAST_PATHS = FastPaths()
 class Path(StrEnum):
     """The ways in which a population can run."""
 
-    LAYER = "layer"  # by itself, through all steps at once
+    LAYER = "layer"  # by itself, through all steps at once, even if each neuron feeds itself
     JOIN = "join"  # as the sum of its sources, with no update of its own
     STACK = "stack"  # with the other leading layers of an integer network, in one compiled call
     CYCLE = "cycle"  # step by step, in a group with the rest of its cycle

@@ -126,7 +126,8 @@ def _compile_stage(net: Network, forms: Mapping[str, KernelForm], stage: Stage) 
         return Join(name)
     form = forms[name]
     if stage.feedback:
-        form = form.with_feedback(sum(loop.weight * 2.0**loop.exponent for loop in stage.feedback))
+        weights = [loop.weight * 2.0**loop.exponent for loop in stage.feedback]
+        form = form.with_feedback(np.asarray(sum(weights)))
     return Layer(name, form.rule, form.layer_table(), form.start_voltages() if form.start_voltage.any() else None)
 
 
