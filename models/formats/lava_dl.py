@@ -172,7 +172,7 @@ class _Chain:
         pre = np.arange(self.populations[self.last].size)
         run_length = len(pre) // n_outputs
         self.projections.append(Sparse(self.last, name, np.ones(len(pre)), pre=pre, post=pre // run_length))
-        self.populations[name] = Graded(n_outputs, gain=run_length)
+        self.populations[name] = Graded((n_outputs,), gain=run_length)
         self.last = name
 
     def _source_shape(self, port_shape: Callable[[], Shape]) -> Shape:

@@ -171,7 +171,7 @@ class _IntegratorMapping(_LeakyMapping[Integrator]):
         reasons = self._fixed_point_obstacles(on_chip) if self.net.integer else []
         if targets := [projection.target for projection in self.net.projections if projection.source == self.name]:
             reasons.append(
-                f"is an integrator that feeds '{targets[0]}', and no stock Lava process sends on a leaking voltage: "
+                f"is an integrator that feeds '{targets[0]}', and Lava's LIF sends only spikes, not its voltage: "
                 "filter with the current_decay of its target instead"
             )
         return reasons
@@ -210,7 +210,7 @@ class _LifMapping(_LeakyMapping[LIF]):
     def pending_reset(self) -> Array:
         lif = self.neurons
         if self._subtracts and not lif.reset_delay:
-            return -lif.threshold
+            return np.asarray(-lif.threshold)
         return np.asarray(lif.reset_voltage)
 
     @property
