@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -73,14 +72,6 @@ class Samples:
         if self.split is None or self.split.is_regression or not self.is_scored:
             return None
         return self.split.y
-
-    def unpadded(self) -> Iterator[Inputs]:
-        """Yield all the samples, in arrays of those that have the same length."""
-        if self.split is not None and self.lengths is not None:
-            for length in sorted(set(self.lengths.tolist())):
-                yield self.split.batch((self.lengths == length).nonzero()[0]).x
-        elif self.inputs is not None:
-            yield self.inputs
 
     def show(self, output: Output) -> None:
         """Add how the samples were read to a command's answer."""

@@ -6,17 +6,17 @@ Training, `deploy` and `predict` all go through here, so they agree. Each sample
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from spikerig.host.data.splits import NO_LABEL, SampleArray, Split, batches_by_length
+from spikerig.models.ir import readout
 from spikerig.models.ir.network import Network
 from spikerig.sim.backend import Backend, find_backend
 from spikerig.sim.conformance.agreement import activity_gain
-from spikerig.sim.streaming import Job, Piece
+from spikerig.sim.streaming import Job
 from spikerig.support.arrays import Array, check_free_memory
 from spikerig.support.errors import InputError
 
@@ -53,7 +53,7 @@ def run_samples(net: Network, x: SampleArray, lengths: Array | None, target: str
     backend = find_backend(target)
     if lengths is None:
         return run_job(Job(net, x, backend))
-    scores = {}
+    scores: dict[int, Array] = {}
     for indices in batches_by_length(lengths, math.prod(x.shape[2:])):
         batch = x[indices][:, : lengths[indices].max()]
         batch_scores = run_job(Job(net, batch, backend), lengths[indices])
@@ -68,36 +68,23 @@ def run_job(job: Job, lengths: Array | None = None, path: Path | None = None) ->
     An integer network's scores are divided by its output's gain, so they are in the float network's units.
     """
     gain = activity_gain(job.net, job.net.output) if job.net.integer else 1.0
-    n_outputs = job.net[job.net.output].size
+    rule = job.net.readout
     if lengths is None:
         lengths = np.full(job.n_samples, job.n_steps)
-    pieces = job.saved(path) if path else job
-    outputs = _own_steps(pieces, job.net.output, lengths)
-    if job.net.readout == "each":
-        check_free_memory(8 * int(lengths.sum()) * n_outputs, "An answer for every step", "run fewer samples at once")
-        parts: list[list[Array]] = [[] for _ in lengths]
-        for index, output in outputs:
-            parts[index].append(output / gain)
-        return [np.concatenate(sample_parts) for sample_parts in parts]
+    if rule == "each":
+        n_values = int(lengths.sum()) * job.net[job.net.output].size
+        check_free_memory(8 * n_values, "An answer for every step", "run fewer samples at once")
 
-    scores = np.full((job.n_samples, n_outputs), -np.inf if job.net.readout == "max" else 0.0)
-    for index, output in outputs:
-        if job.net.readout == "sum":
-            scores[index] += output.sum(axis=0, dtype=float)
-        elif job.net.readout == "max":
-            scores[index] = np.maximum(scores[index], output.max(axis=0))
-        else:
-            scores[index] = output[-1]
-    return scores / gain
-
-
-def _own_steps(pieces: Iterable[Piece], name: str, lengths: Array) -> Iterator[tuple[int, Array]]:
-    """Yield a sample's index with what the population `name` emitted in some of its steps, as (steps, neurons)."""
-    for samples, steps, trace in pieces:
-        for index, output in enumerate(trace.activity[name], samples.start):
-            n_steps = min(int(lengths[index]), steps.stop) - steps.start
-            if n_steps > 0:
-                yield index, output[:n_steps].reshape(n_steps, -1)
+    parts: list[list[Array]] = [[] for _ in lengths]  # for each sample, the scores of its pieces
+    for samples, steps, trace in job.saved(path) if path else job:
+        for index, output in enumerate(trace.activity[job.net.output], samples.start):
+            own_steps = output[: max(lengths[index] - steps.start, 0)]
+            if len(own_steps):
+                parts[index].append(readout.scores(own_steps[None], rule) / gain)
+    if rule == "each":
+        return [np.concatenate(pieces, axis=1)[0] for pieces in parts]
+    # The rule joins the scores of several pieces as it does several steps.
+    return np.concatenate([readout.scores(np.stack(pieces, axis=1), rule) for pieces in parts])
 
 
 def check_readout(net: Network, y: Array) -> None:
@@ -116,9 +103,8 @@ def measure(scores: Scores, y: Array) -> float:
     """
     is_regression = y.dtype.kind == "f"
     if isinstance(scores, list):
-        y = np.concatenate(
-            [_for_each_step(labels, steps, is_regression) for labels, steps in zip(y, scores, strict=True)]
-        )
+        pairs = zip(y, scores, strict=True)
+        y = np.concatenate([_for_each_step(labels, len(steps), is_regression) for labels, steps in pairs])
         scores = np.concatenate(scores)
     if is_regression:
         return _r_squared(scores, y)
@@ -128,10 +114,10 @@ def measure(scores: Scores, y: Array) -> float:
     return float((scores.argmax(axis=1) == y)[is_labelled].mean())
 
 
-def _for_each_step(labels: Array, steps: Sequence[object] | Array, is_regression: bool) -> Array:
-    """Return one sample's labels, with one for each of its `steps`."""
+def _for_each_step(labels: Array, n_steps: int, is_regression: bool) -> Array:
+    """Return one sample's labels, with one for each of its steps."""
     has_steps = np.ndim(labels) == (2 if is_regression else 1)
-    return labels[: len(steps)] if has_steps else np.broadcast_to(labels, (len(steps), *np.shape(labels)))
+    return labels[:n_steps] if has_steps else np.broadcast_to(labels, (n_steps, *np.shape(labels)))
 
 
 def _r_squared(predicted: Array, targets: Array) -> float:

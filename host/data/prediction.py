@@ -71,6 +71,7 @@ def predict(
     if len(net.inputs) != 1:
         raise InputError(f"A file gives one input, but the network has {len(net.inputs)}: use 'spikerig deploy'.")
     backend = find_backend(target)
+    backend.check(net)  # before the files are read, which may take long
     paths = _list_files([files] if isinstance(files, str | os.PathLike) else files, net)
     samples = [_read_sample(path, net) for path in progress.track(paths, "Reading the files")]
 
@@ -207,5 +208,6 @@ def _read_plain_array(path: Path, net: Network) -> Array:
 
 def _as_sequence(sample: Any, net: Network) -> Any:
     """Repeat a still sample for the network's steps."""
-    is_still = net.steps and isinstance(sample, np.ndarray) and sample.shape == _port(net).shape
-    return np.broadcast_to(sample, (net.steps, *sample.shape)) if is_still else sample
+    if net.steps and isinstance(sample, np.ndarray) and sample.shape == _port(net).shape:
+        return np.broadcast_to(sample, (net.steps, *sample.shape))
+    return sample

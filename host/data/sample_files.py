@@ -58,7 +58,7 @@ def read_array(path: Path) -> Array:
     if events.event_fields(content):
         raise InputError(f"{path} holds events, but an array of values is needed.")
     if isinstance(content, dict):
-        names = [name for name in ("frames", "x") if name in content] or list(content)
+        names: list[str] = [name for name in ("frames", "x") if name in content] or list(content)
         if len(names) != 1:
             raise InputError(f"{path} needs one array, or one called 'x' or 'frames', but has: {', '.join(content)}.")
         content = content[names[0]]
@@ -111,7 +111,7 @@ def _notify_of_clipping(signals: list[Array], encoder: Signal, origin: object) -
     n_clipped = 0
     for signal in signals:
         scaled = encoder.scaled(signal).astype(np.float32)  # the bounds have 32 bits too
-        n_clipped += np.count_nonzero((scaled < encoder.low) | (scaled > encoder.high))
+        n_clipped += int(np.count_nonzero((scaled < encoder.low) | (scaled > encoder.high)))
     share = n_clipped / sum(signal.size for signal in signals)
     if share > _MUCH_CLIPPING:
         notify(

@@ -62,17 +62,19 @@ def test_training_deploy_and_predict_agree_beside_a_long_clip(cli, tmp_path):
     write_tones(tmp_path / "d/train")
     write_tones(tmp_path / "d/test", ["flo"])
     write_sound(tmp_path / "d/test/low/wrong.wav", np.concatenate([np.zeros(40_000), tone(2500, 5)]))
+    write_sound(tmp_path / "d/test/high/short.wav", tone(2500, 0.02))  # padding would make it "low"
     in_training = score_split(pitch_network(), load_sequences("d").test)
-    assert in_training.value == 0.8
+    assert in_training.value == 5 / 6
     predicted = spikerig.predict("net.snn", "d/test")
     np.testing.assert_array_equal(predicted.scores, in_training.scores)
-    assert predicted.labels == ["high", "high", "low", "low", "high"]  # the last is heard to its end
+    assert predicted.labels == ["high"] * 3 + ["low", "low", "high"]  # the last is heard to its end
     for options in ([], ["--out", "recording.npz"]):
         answer = cli("deploy", "net.snn", "--data", "d", *options).data
-        assert (answer["target"], answer["readout"], answer["accuracy"]) == ("engine", "sum", 0.8)
-        assert answer["axes"] == "5 samples of 15 to 633 steps of 32 values"
+        assert (answer["target"], answer["readout"], answer["accuracy"]) == ("engine", "sum", 5 / 6)
+        assert answer["axes"] == "6 samples of 10 to 633 steps of 32 values"
     assert cli("inspect", "net.snn", "--data", "d").data["axes"] == answer["axes"]
-    assert cli("conform", "net.snn", "--data", "d", "--against", "reference").code == 0
+    report = cli("conform", "net.snn", "--data", "d", "--against", "reference").data
+    assert [stage["accuracy"] for stage in report["scores"]] == [5 / 6] * 2
 
 
 def test_a_file_that_was_trained_with_groups_is_not_scored_on_what_it_saw(cli, tmp_path):
