@@ -59,12 +59,11 @@ def calibrate(
         uncalibrated = plain.integer_network()
     except UnsupportedError:
         # The refusal rests on an estimate, which a measurement overrules.
-        if with_samples.error > ruinous_error(bits):
+        if max(with_samples.error, 1 - with_samples.agrees.mean()) > ruinous_error(bits):
             raise
         return calibrated
     without_samples = closeness(float_scores, parts.held_out.scores(uncalibrated))
-    is_closer = with_samples.error < without_samples.error and with_samples.agreement >= without_samples.agreement
-    return calibrated if is_closer else uncalibrated
+    return calibrated if with_samples.beats(without_samples) else uncalibrated
 
 
 class _Calibrator(Quantizer):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
@@ -33,12 +34,22 @@ class Closeness(NamedTuple):
     """How closely an integer network follows the float one.
 
     Attributes:
-        agreement: The share of the answers that are the same.
+        agrees: For each answer, whether it is the same.
         error: The root mean square of the difference in the output's scores, over that of the float scores.
     """
 
-    agreement: float
+    agrees: Array
     error: float
+
+    def beats(self, other: Closeness) -> bool:
+        """Tell whether this has the lower error, and loses no more answers against `other` than chance explains.
+
+        An answer that is nearly a tie flips at the least change, so a few of them cannot outweigh the error.
+        """
+        n_lost = int((other.agrees & ~self.agrees).sum())
+        n_won = int((self.agrees & ~other.agrees).sum())
+        deviation_by_chance = math.sqrt(n_lost + n_won)
+        return self.error < other.error and n_lost - n_won <= deviation_by_chance
 
 
 @dataclass(frozen=True)
@@ -90,6 +101,6 @@ class Samples:
 
 def closeness(float_scores: Array, integer_scores: Array) -> Closeness:
     """Compare two networks' scores. Those of the float network must not all be zero."""
-    agreement = np.mean(float_scores.argmax(axis=-1) == integer_scores.argmax(axis=-1))
+    agrees = float_scores.argmax(axis=-1) == integer_scores.argmax(axis=-1)
     error = np.linalg.norm(integer_scores - float_scores) / np.linalg.norm(float_scores)
-    return Closeness(float(agreement), float(error))
+    return Closeness(agrees, float(error))
