@@ -17,8 +17,9 @@ from typer import Argument, Option
 from typer.core import TyperCommand
 
 from spikerig.host.cli.backends import resolve_target
+from spikerig.host.cli.calibration import Calibration, calibration_samples
 from spikerig.host.cli.destinations import check_output, destination, leads_to_stdout
-from spikerig.host.cli.networks import read_network, with_readout
+from spikerig.host.cli.networks import quantize_if_asked, read_network, with_readout
 from spikerig.host.cli.options import (
     Bits,
     Chip,
@@ -28,6 +29,7 @@ from spikerig.host.cli.options import (
     InputRange,
     Json,
     LavaPython,
+    MinAgreement,
     Readout,
     Reset,
     Seed,
@@ -35,7 +37,7 @@ from spikerig.host.cli.options import (
     is_usage_error,
 )
 from spikerig.host.cli.output import Output, command
-from spikerig.host.cli.samples import Samples, read_samples
+from spikerig.host.cli.samples import Group, Samples, TestGroup, read_samples
 from spikerig.support import file_kinds
 from spikerig.support.errors import InputError, TargetError
 
@@ -43,8 +45,14 @@ if TYPE_CHECKING:
     from spikerig.models.ir.network import Network
     from spikerig.sim.conformance import Peer
     from spikerig.sim.conformance.verdicts import Report, Result
+    from spikerig.sim.signals import Inputs
 
 _DEFAULT_DATA_SAMPLES = 20
+_CALIBRATED = "The quantiser was calibrated as export would do it, given the same --input or --data."
+_NO_FLOAT_NETWORK = (
+    "--min-agreement compares an integer network with its float one. "
+    "Give a run, a float network with --chip, or an integer network with --float."
+)
 
 
 class ConformCommand(TyperCommand):
@@ -89,6 +97,7 @@ def conform(
     chip: Chip = None,
     bits: Bits = None,
     original: Annotated[Path | None, Option("--float", help="The float network that NET was quantised from.")] = None,
+    min_agreement: MinAgreement = None,
     voltages: Annotated[bool, Option("--voltages", help="Compare voltages too. A peer without them fails.")] = False,
     report: Annotated[Path | None, destination("Write an HTML report.")] = None,
     junit: Annotated[Path | None, destination("Write JUnit XML.")] = None,
@@ -98,15 +107,19 @@ def conform(
     reset: Reset = None,
     readout: Readout = None,
     input_range: InputRange = None,
+    group: Group = None,
+    test_group: TestGroup = None,
     seed: Seed = 0,
     lava_python: LavaPython = None,
     as_json: Json = False,
 ) -> None:
     """Compare every spike on the engine with other backends or recordings, and name the first that differs."""
     with command(as_json) as output:
+        from spikerig.host.data.groups import Grouping
         from spikerig.host.learning.runs import Run, is_run
         from spikerig.host.reports.report_files import ReportFiles
         from spikerig.sim import conformance
+        from spikerig.sim.conformance.agreement import check_minimum
         from spikerig.sim.suite import qualify
 
         files = ReportFiles(str(net or suite or "conform"), junit, csv, report)
@@ -118,6 +131,10 @@ def conform(
                     "--suite has networks and inputs of its own, "
                     "so it takes no --input, --data, --float, --chip or --bits, and no --source, --reset or --readout."
                 )
+            check_minimum(min_agreement)
+            if suite and min_agreement is not None:
+                raise InputError(_NO_FLOAT_NETWORK)
+            grouping = Grouping.from_options(group, test_group)
             if csv and not data:
                 raise InputError("--csv tabulates accuracy, so it needs the labels of --data.")
             peer_names = _split_peers(against)
@@ -133,14 +150,19 @@ def conform(
                 read = partial(
                     read_network, dt=dt, input_range=input_range, reset=reset, source=source, readout=readout
                 )
-                network = read(net, chip=chip, bits=bits, beside=original)
-                float_network = _float_network(net, original, bool(chip or bits), read)
+                loaded = read(net, beside=original)
+                network, calibration = _quantise(net, loaded, chip, bits, input_file, data)
+                float_network = _float_network(net, original, read)
+                if float_network is None and network.integer and not loaded.integer:
+                    float_network = loaded
+                if float_network is None and min_agreement is not None:
+                    raise InputError(_NO_FLOAT_NETWORK)
                 if float_network is not None:
                     float_network = with_readout(float_network, network.readout)
                 peers = [_open_peer(name, net, network, lava_python) for name in peer_names]
                 if data and not limit:
                     limit = _default_limit(peer_names)
-                samples = read_samples(network, input_file, data, limit, source=net)
+                samples = read_samples(network, input_file, data, limit, source=net, grouping=grouping)
                 if csv and samples.labels is None:
                     raise InputError(f"--csv tabulates accuracy, and there is none to give. {samples.description}")
                 outcome = conformance.conform(
@@ -148,10 +170,15 @@ def conform(
                     samples.inputs,
                     peers,
                     labels=samples.labels,
+                    lengths=samples.lengths,
                     original=float_network,
+                    min_agreement=min_agreement,
+                    calibrated=_share_a_sample(network, calibration.fitted, samples.inputs),
                     voltages=voltages,
                     seed=seed,
                 )
+                if calibration.fitted is not None:
+                    outcome = replace(outcome, notes=[_CALIBRATED, *outcome.notes])
 
             if samples.description:
                 outcome = replace(outcome, notes=[samples.description, *outcome.notes])
@@ -239,10 +266,39 @@ def _open_peer(name: str, path: Path, net: Network, lava_python: str | None) -> 
     return resolve_target(name, lava_python)
 
 
-def _float_network(
-    net: Path, original: Path | None, is_quantised_here: bool, read: Callable[..., Network]
-) -> Network | None:
-    """Return the network before quantising, if `--float` names it, a run holds it, or this command quantises it."""
+def _quantise(
+    path: Path, loaded: Network, chip: str | None, bits: int | None, input_file: Path | None, data: str | None
+) -> tuple[Network, Calibration]:
+    """Return the network that `export` would write with these options, and the samples that it was calibrated on.
+
+    `loaded` is what was read from `path`. At its own bits, a run keeps the rounding that it was trained for.
+    """
+    from spikerig.host.learning.runs import Run, is_run
+
+    if is_run(path):
+        run = Run.open(path)
+        if bits in (None, run.info.bits):
+            return with_readout(run.network(chip, bits), loaded.readout), Calibration()
+        loaded = with_readout(run.float_network(), loaded.readout)
+    will_quantise = not loaded.integer and (chip is not None or bits is not None)
+    calibration = calibration_samples(loaded, input_file, data) if will_quantise else Calibration()
+    return quantize_if_asked(loaded, chip, bits, calibration.fitted), calibration
+
+
+def _share_a_sample(net: Network, first: Inputs | None, second: Inputs | None) -> bool:
+    """Tell whether two sets of input for `net` have a sample in common, whatever zeros each was padded with."""
+    from spikerig.sim.signals import by_port
+
+    def hashes(inputs: Inputs) -> set[int]:
+        arrays = [array for _, array in sorted(by_port(net, inputs).items())]
+        samples = zip(*arrays, strict=True)
+        return {hash(tuple(x.tobytes().rstrip(b"\0") for x in sample)) for sample in samples}
+
+    return first is not None and second is not None and not hashes(first).isdisjoint(hashes(second))
+
+
+def _float_network(net: Path, original: Path | None, read: Callable[..., Network]) -> Network | None:
+    """Return the network before quantising, if `--float` names it or a run holds it."""
     from spikerig.host.learning.runs import Run, is_run
 
     path = original or net
@@ -250,9 +306,6 @@ def _float_network(
         return Run.open(path).float_network()
     if original:
         return read(original, beside=net)
-    if is_quantised_here:
-        network = read(net)
-        return None if network.integer else network
     return None
 
 

@@ -60,17 +60,26 @@ def inspect(
 
             samples.show(output)
             _show_cost(output, measure(network, samples.inputs))
+            if samples.lengths is not None and samples.lengths.min() < samples.lengths.max():
+                output.say(
+                    f"That is the work of {samples.lengths.max():,} steps, since every clip was padded to the longest. "
+                    f"On average, a clip has {samples.lengths.mean():,.0f}."
+                )
 
 
 def _show_layers(output: Output, net: Network, fits: list[Fit]) -> None:
     """Show a row for each population, which ends with its cores on each chip."""
     from spikerig.host.reports.summary import describe_layers
+    from spikerig.models import encoders
+    from spikerig.models.ir.readout import READOUTS
 
     layers = describe_layers(net)
     n_neurons = sum(layer.neurons for layer in layers if layer.name not in net.inputs)
     n_synapses = sum(layer.synapses for layer in layers)
     output.data |= {
         "integer": net.integer,
+        "readout": net.readout,
+        "encoder": encoders.to_dict(net.encoder) if net.encoder else None,
         "neurons": n_neurons,
         "synapses": n_synapses,
         "layers": [asdict(layer) for layer in layers],
@@ -83,6 +92,10 @@ def _show_layers(output: Output, net: Network, fits: list[Fit]) -> None:
         weights = _format_range(layer.weights)
         emits = _format_range(layer.emits)
         rows[layer.name] = [layer.name, layer.kind, shape, layer.neurons, layer.synapses, weights, emits]
+    if any(layer.delays and layer.delays.high for layer in layers):
+        header.append(">Delays")
+        for layer in layers:
+            rows[layer.name].append(_format_range(layer.delays))
     for fit in fits:
         header.append(f">{fit.chip} cores")
         cores = {placement.population: placement.cores for placement in fit.placements}
@@ -91,6 +104,9 @@ def _show_layers(output: Output, net: Network, fits: list[Fit]) -> None:
     output.table(header, rows.values())
     arithmetic = "An integer" if net.integer else "A float"
     output.say(f"{arithmetic} network of {n_neurons:,} neurons and {n_synapses:,} synapses.")
+    output.say(f"Its readout rule is '{net.readout}': {READOUTS[net.readout]}.")
+    if net.encoder:
+        output.say(f"Its encoder: {net.encoder.describe()}")
 
 
 def _show_fits(output: Output, fits: list[Fit]) -> None:

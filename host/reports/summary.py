@@ -12,6 +12,8 @@ from spikerig.models.neurons.bounds import Range
 from spikerig.support.arrays import Shape
 from spikerig.support.errors import InputError
 
+_UNBOUNDED = 1e12  # a float sum with no leak has no bound, and what stands in for one is far above this
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -25,7 +27,8 @@ class Layer:
         synapses: The number of synapses that end in it.
         weights: Their least and greatest weight, if there are any.
         emits: Worst-case bounds on its output, over all inputs, if they can be derived.
-        current: Worst-case bounds on its synaptic current, for neurons that have a voltage.
+        current: Worst-case bounds on its synaptic current, for neurons that have one.
+        delays: The least and the greatest delay of the synapses into it, in steps, if there are any.
     """
 
     name: str
@@ -36,6 +39,7 @@ class Layer:
     weights: Range | None
     emits: Range | None
     current: Range | None
+    delays: Range | None
 
 
 def describe_layers(net: Network) -> list[Layer]:
@@ -45,14 +49,14 @@ def describe_layers(net: Network) -> list[Layer]:
         ranges = net.ranges
     except InputError:  # there are no bounds if units that emit values, not spikes, form a feedback loop
         ranges = {}
-    with_voltage = net.with_voltage
+    with_current = {name: neurons for name, neurons in net.neurons.items() if "current" in neurons.state_names}
 
     layers = []
     for name, population in net.populations.items():
         incoming = net.incoming[name]
         current = None
-        if ranges and name in with_voltage:
-            current = with_voltage[name].sum_range(drive_bounds(population.shape, incoming, ranges))
+        if ranges and name in with_current:
+            current = with_current[name].sum_range(drive_bounds(population.shape, incoming, ranges))
         layer = Layer(
             name=name,
             kind=type(population).__name__,
@@ -60,11 +64,22 @@ def describe_layers(net: Network) -> list[Layer]:
             neurons=population.size,
             synapses=sum(net.n_synapses(projection) for projection in incoming),
             weights=_weight_range(incoming),
-            emits=ranges.get(name),
-            current=current,
+            emits=_if_bounded(ranges.get(name)),
+            current=_if_bounded(current),
+            delays=_delay_range(incoming),
         )
         layers.append(layer)
     return layers
+
+
+def _if_bounded(bounds: Range | None) -> Range | None:
+    return bounds if bounds is not None and bounds.magnitude < _UNBOUNDED else None
+
+
+def _delay_range(projections: Sequence[Projection]) -> Range | None:
+    if not projections:
+        return None
+    return Range(min(each.delay for each in projections), max(each.longest_delay for each in projections))
 
 
 def _weight_range(projections: Sequence[Projection]) -> Range | None:

@@ -30,7 +30,7 @@ MeasuredOn: TypeAlias = Literal["given", "calibration", "random"]
 
 _RANDOM_SAMPLES = 16
 _CAVEATS: dict[str, str] = {
-    "calibration": "The quantiser was calibrated on these samples, so the agreement on others may be lower.",
+    "calibration": "The quantiser was calibrated on these samples or some of them, so others may agree less.",
     "random": "These samples are random, so the agreement on real ones may differ.",
 }
 

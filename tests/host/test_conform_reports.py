@@ -157,3 +157,49 @@ def test_users_text_stays_text_in_every_file():
     cells = [cell for row in csv.reader(Path("r.csv").read_text().splitlines()) for cell in row]
     assert any("HYPERLINK" in cell for cell in cells)
     assert not any(cell.startswith(("=", "+", "-", "@")) for cell in cells)
+
+
+def test_conform_checks_the_calibrated_network_that_export_writes(cli):
+    np.save("many.npy", spikes(NET, n_samples=20))
+    options = ["--bits", 4, "--input", "many.npy"]
+    assert cli("export", "net.snn", "--out", "small.snn", *options).code == 0
+    small = spikerig.load("small.snn")
+    assert small != spikerig.quantize(NET, bits=4)
+    spikerig.run(small, np.load("many.npy")[:8], "reference", record="all").save("small.npz")
+    answer = cli("conform", "net.snn", "--against", "small.npz", "--limit", 8, *options)
+    assert answer.code == 0
+    assert answer.data["results"][0]["notes"] == []  # which would say if the hashes were another network's
+    assert answer.data["agreement"]["measured_on"] == "calibration"
+
+
+def test_agreement_on_a_test_split_is_held_out_and_the_rule_is_named(cli):
+    labels = np.arange(12) % 2
+    np.savez("d.npz", x_train=spikes(NET, 12, seed=1), y_train=labels, x_test=spikes(NET, 12, seed=2), y_test=labels)
+    command = "conform net.snn --chip loihi2 --data d.npz --against reference --readout max"
+    data = cli(*command.split()).data
+    assert (data["agreement"]["measured_on"], data["agreement"]["readout"], data["readout"]) == ("given", "max", "max")
+    terminal = " ".join(CliRunner().invoke(app, command).stdout.split())
+    assert "On 12 samples, by the maximum over the steps" in terminal
+    assert "answers as the float one does" in terminal
+
+
+def test_min_agreement_sets_the_exit_code_and_needs_both_networks(cli):
+    into_hidden, into_output = NET.projections
+    swapped = replace(NET, projections=[into_hidden, replace(into_output, weight=into_output.weight * [[-1], [1]])])
+    spikerig.quantize(NET).save("good.snn")
+    spikerig.quantize(swapped).save("bad.snn")
+    check = ["--input", "x.npy", "--against", "reference", "--min-agreement", 0.9]
+    assert cli("conform", "good.snn", "--float", "net.snn", *check).code == 0
+    assert cli("conform", "bad.snn", "--float", "net.snn", *check).code == 1
+    assert cli("conform", "good.snn", *check).code == 2
+    assert cli("conform", "net.snn", *check).code == 2
+
+
+def test_inspect_shows_the_rule_the_delays_and_no_bound_for_a_float_sum(cli):
+    projection = spikerig.Delayed.from_dense("in", "out", np.ones((2, 6)), delays=np.arange(1, 7))
+    populations = {"in": spikerig.Input(6), "out": spikerig.Integrator(2)}
+    spikerig.Network(populations, [projection], "out", readout="max").save("sum.snn")
+    data = cli("inspect", "sum.snn", "--input", "x.npy", "--readout", "last").data
+    layer = data["layers"][-1]
+    assert (data["readout"], layer["delays"], layer["emits"]) == ("last", [1, 6], None)
+    assert data["synaptic_operations"] == pytest.approx(2 * sum(X[:, : -1 - i, i].sum() for i in range(6)) / len(X))
