@@ -98,7 +98,7 @@ def test_train_and_evolve_say_how_they_read_the_axes(cli, tmp_path):
     np.savez(tmp_path / "flat.npz", x=spikes, y=np.arange(25) % 2)
     said = text_of("train", "--data", tmp_path / "flat.npz", *SMALL, "--out", tmp_path / "a")
     assert "20 still pictures of 1x6x14" in said
-    assert "save them as (samples, 6, 1, 1, 14)" in said
+    assert "If they are 6 steps in time, use --model rsnn" in said
     np.savez(tmp_path / "frames.npz", x=spikes[:, :, None, None], y=np.arange(25) % 2)
     trained = cli("train", "--data", tmp_path / "frames.npz", *SMALL, "--out", tmp_path / "b")
     evolved = cli("evolve", tmp_path / "b", "--generations", 1, "--out", tmp_path / "c")
