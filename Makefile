@@ -5,7 +5,7 @@ PARSERS := snn uai alist frames rig recording axion hdf5 lava_dl table
 SECONDS ?= 180
 CIFAR100 ?= cifar100
 
-.PHONY: install demo test lint fuzz fuzz-parsers bench gpu
+.PHONY: install demo test lint fuzz fuzz-parsers fuzz-board bench gpu
 
 install: $(INSTALLED)
 
@@ -29,14 +29,17 @@ lint: install
 	$(BIN)/lint-imports
 
 fuzz: install
-	SPIKERIG_FUZZ=1000 $(BIN)/python -m pytest tests/sim/test_random_networks.py --capture=no
+	SPIKERIG_FUZZ=1000 $(BIN)/python -m pytest tests/sim/test_random_networks.py tests/targets/test_c.py tests/targets/test_qemu.py -k 'agree' --capture=no
 
 fuzz-parsers: install
 	$(BIN)/python -m pip install --quiet atheris
 	for name in $(PARSERS); do $(BIN)/python tests/parsers.py $$name -max_total_time=$(SECONDS) || exit; done
 
+fuzz-board: install
+	$(BIN)/python tests/board_fuzzing.py -max_total_time=$(SECONDS)
+
 bench: install
-	for name in inference training cuba pool xor fast_paths commands closed_loop; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in inference recurrent training sequences boards cuba pool xor fast_paths commands closed_loop; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 gpu: install
 	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "torch finds no GPU"'

@@ -44,7 +44,9 @@ def examine(resolve: Callable[[str], str | Backend], make_lava: bool) -> dict[st
 
 def _examine_one(name: str, backend: Backend, make_lava: bool) -> Finding:
     if isinstance(backend, Serial):
-        return Finding(True, f"As serial:PORT, with `spikerig serve` at the far end. {_describe_ports()}")
+        return Finding(
+            True, f"As serial:PORT, with `spikerig serve` or a flashed board at the far end. {_describe_ports()}"
+        )
     # For Lava, `missing()` would download and install the environment, so this case comes first.
     if type(backend) is Lava and backend.is_managed and not environment.is_ready() and not make_lava:
         return Finding(False, "Its environment is made on first use, or now by: spikerig doctor --setup lava")

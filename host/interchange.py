@@ -84,19 +84,35 @@ def _what_can_be_read() -> str:
     return f"These can be read: {registry.describe_readable()}, and a run's folder."
 
 
+def check_format(path: Path, format: str | None) -> None:
+    """Refuse a `format` that is no kind of folder, or that contradicts the suffix of `path`."""
+    if format is None:
+        return
+    if format not in ("c", "lava"):
+        raise InputError(f"A folder's format is c or lava, not '{format}'. A file's format follows from its suffix.")
+    if registry.format_of(path) or path.suffix.lower() in (".c", ".h"):
+        raise InputError(f"The format {format} is a folder, but {path} is the name of a file: name a folder.")
+
+
 def export(
-    net: Network, path: str | os.PathLike[str], dt: float | None = None, *, trained_on: str | None = None
+    net: Network,
+    path: str | os.PathLike[str],
+    dt: float | None = None,
+    *,
+    format: str | None = None,
+    trained_on: str | None = None,
 ) -> str:
-    """Write a network in the format that the suffix of `path` stands for.
+    """Write a network in the format that the suffix of `path` stands for, or as a folder.
 
     Args:
         net: The network.
         path: A `.snn`, `.nir` or `.onnx` file, or a name without a suffix for a Lava folder.
         dt: The length of a step in seconds, which NIR needs.
+        format: "c" makes `path` a folder with a C library, and "lava" a Lava folder.
         trained_on: The hash of the network's training data. Only a `.snn` file keeps it.
 
     Returns:
-        The format's name, which is the suffix without its dot, or "lava".
+        The format's name, which is the suffix without its dot, "c" or "lava".
 
     Example:
         >>> spikerig.export(net, "digits.nir", dt=1e-3)
@@ -104,7 +120,13 @@ def export(
     """
     path = Path(path)
     check_not_in_run(path)
-    if not path.suffix:
+    check_format(path, format)
+    if format == "c":
+        from spikerig.targets.board import library
+
+        library.write_folder(net, path)
+        return "c"
+    if format == "lava" or not path.suffix:
         from spikerig.targets.lava.export import write_folder
 
         write_folder(net, path)

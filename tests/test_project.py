@@ -177,7 +177,7 @@ def source_files():
 
 def tells_kinds_apart(path):
     """Tell whether a file tests for a kind of population, keeps a table of them, or lists a network's LIFs."""
-    kinds = {kind.__name__ for kind in (spikerig.Input, spikerig.LIF, spikerig.Graded)}
+    kinds = {kind.__name__ for kind in (spikerig.Input, spikerig.LIF, spikerig.Graded, spikerig.Integrator)}
 
     def names_a_kind(node):
         if isinstance(node, ast.BinOp):
@@ -205,10 +205,21 @@ def tells_kinds_apart(path):
     return False
 
 
-def test_few_files_tell_neuron_kinds_apart():
+def test_only_the_ir_and_one_table_for_each_backend_or_format_tell_neuron_kinds_apart():
     files = [path.relative_to(ROOT).as_posix() for path in source_files() if tells_kinds_apart(path)]
-    assert "sim/backend.py" in files
-    assert len(files) <= 10, files
+    assert sorted(files) == [
+        "models/formats/nir_writer.py",
+        "models/formats/onnx_kinds.py",
+        "models/ir/network.py",
+        "models/ir/snn.py",
+        "sim/backend.py",
+        "sim/engine/cuda.py",
+        "sim/engine/neurons.py",
+        "sim/oracles/brian2.py",
+        "sim/oracles/nest.py",
+        "targets/board/kinds.py",
+        "targets/lava/kinds.py",
+    ]
 
 
 @pytest.mark.parametrize("room", ROOMS)
@@ -221,7 +232,7 @@ def test_a_room_has_few_loose_modules(room):
     [
         ("README.md", "CADE's search adds 0.1"),
         ("docs/lava.md", "There is one plan of processes and wires"),
-        ("docs/semantics.md", "A leaky integrator does have a bound"),
+        ("docs/quantising.md", "Use an [`Integrator`](#integrators), which has a bound"),
         ("docs/mea.md", "XOR above 0.75 shows that the counts are not linear"),
         ("docs/mea-rigs.md", "a train on channel 1 alone does not raise IN0"),
         ("docs/performance.md", "fails if a path was not reached"),

@@ -35,14 +35,17 @@ from spikerig.support.text import counted
 if TYPE_CHECKING:
     from spikerig.host.data.answers import Scores
     from spikerig.models.ir.network import Network
+    from spikerig.sim.backend import StepCost
 
+_MICROSECONDS = 1e6  # in a second
 _CLASSES_SHOWN = 20  # in the text; --json has every prediction
 
 
 def deploy(
     net: Net,
     target: Annotated[
-        str, Option(help="Where to run: engine, reference, cuda, lava, loihi, serial:PORT, brian2, nest or a plug-in.")
+        str,
+        Option(help="Where: engine, reference, cuda, lava, loihi, c, qemu, serial:PORT, brian2, nest or a plug-in."),
     ] = "engine",
     input_file: InputFile = None,
     data: Data = None,
@@ -93,6 +96,8 @@ def deploy(
         output.say(f"Ran {counted(len(scores), 'sample')} of {up_to}{n_steps:,} steps on {backend.name}.")
         samples.show(output)
         _show_answers(output, network, samples, scores)
+        if backend.step_cost:
+            _show_step_cost(output, backend.step_cost)
         if out:
             output.data["out"] = out
             output.say(f"Wrote {', '.join(names)} to {out}.")
@@ -126,6 +131,17 @@ def _show_answers(output: Output, net: Network, samples: Samples, scores: Scores
         names = [net.classes[prediction] for prediction in predictions[:_CLASSES_SHOWN]]
         more = ", ..." if len(predictions) > _CLASSES_SHOWN else ""
         output.say(f"Classes: {', '.join(names)}{more}")
+
+
+def _show_step_cost(output: Output, cost: StepCost) -> None:
+    """Give a board's own count of the time of a step."""
+    mean = cost.total / cost.n_steps
+    output.data["step_cost"] = {"unit": cost.unit, "mean": mean, "longest": cost.longest}
+    factor, unit = (_MICROSECONDS, "microseconds") if cost.unit == "seconds" else (1, cost.unit)
+    output.say(
+        f"By the board's own count, a step takes {mean * factor:,.0f} {unit} on average, "
+        f"and {cost.longest * factor:,.0f} at most."
+    )
 
 
 def _parse_record(record: str | None) -> str | list[str]:

@@ -38,7 +38,10 @@ if TYPE_CHECKING:
 
 def export(
     path: Annotated[Path, Argument(metavar="NET", help="A run, a torch checkpoint, or a network's file.")],
-    out: Annotated[Path, destination("A .snn, .onnx or .nir file, or a name without a suffix for a Lava folder.")],
+    out: Annotated[Path, destination("A .snn, .onnx or .nir file, or a name without a suffix for a folder.")],
+    folder_format: Annotated[
+        str | None, Option("--format", help="What a folder holds: lava, the default, or c for a C library.")
+    ] = None,
     chip: Chip = None,
     bits: Bits = None,
     data: Annotated[
@@ -87,17 +90,20 @@ def export(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Convert a network. A run is quantised by default, and anything else with --chip or --bits."""
+    """Convert a network. A run or a C library is quantised by default, and anything else with --chip or --bits."""
     with command(as_json) as output:
         from spikerig.host import interchange
         from spikerig.host.learning.runs import Run
         from spikerig.sim.conformance.agreement import check_minimum
 
         check_minimum(min_agreement)
+        interchange.check_format(out, folder_format)
         if as_float and (chip or bits):
             raise InputError("--float leaves the network unrounded, so it takes no --chip or --bits.")
         is_run = path.is_dir()
         is_checkpoint = path.suffix.lower() in interchange.CHECKPOINTS and not is_run
+        if folder_format == "c" and not (chip or is_run or as_float):
+            chip = "loihi2"  # the C runtime has this chip's integers
         will_quantise = chip is not None or bits is not None or (is_run and not as_float)
         if not is_checkpoint:
             of_model: dict[str, object] = {
@@ -162,7 +168,7 @@ def export(
             net = _quantise(output, net, path, chip, bits, samples, min_agreement)
             if output.exit_code:
                 return
-        _write(output, net, path, out, dt)
+        _write(output, net, path, out, dt, folder_format)
 
 
 def _refuse_given(options: dict[str, object], reason: str) -> None:
@@ -212,7 +218,7 @@ def _quantise(
     return integer_net
 
 
-def _write(output: Output, net: Network, source: Path, out: Path, dt: float | None) -> None:
+def _write(output: Output, net: Network, source: Path, out: Path, dt: float | None, folder_format: str | None) -> None:
     """Write `net` to `out`. A `.snn` file keeps what `source` says of its training data."""
     from spikerig.host import interchange
     from spikerig.host.data import provenance
@@ -221,7 +227,7 @@ def _write(output: Output, net: Network, source: Path, out: Path, dt: float | No
     if out.suffix.lower() == ".snn":
         check_output(out, file_kinds.NETWORK, [source])
         trained_on = provenance.training_note_of(source)
-    format_name = interchange.export(net, out, dt, trained_on=trained_on)
+    format_name = interchange.export(net, out, dt, format=folder_format, trained_on=trained_on)
 
     output.data |= {"out": out, "format": format_name, "integer": net.integer}
     arithmetic = "integer" if net.integer else "float"

@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from spikerig.host.cli.inspect_board import show_board_fit
 from spikerig.host.cli.networks import read_network
 from spikerig.host.cli.options import Data, Dt, InputFile, InputRange, Json, Limit, Net, Readout, Reset, Source
 from spikerig.host.cli.output import Output, command
 from spikerig.host.cli.samples import read_samples
+from spikerig.support.errors import check_choice
 from spikerig.support.text import counted
 
 if TYPE_CHECKING:
@@ -29,7 +31,11 @@ _MICROJOULES_PER_JOULE = 1e6
 def inspect(
     net: Net,
     chip: Annotated[
-        str | None, Option(help="The chip to fit: loihi1 or loihi2. Default: both, with loihi2 as 'fits' in --json.")
+        str | None,
+        Option(
+            help="The chip to fit: loihi1, loihi2, stm32f405 or microbit. "
+            "Default: both Loihis, with loihi2 as 'fits' in --json."
+        ),
     ] = None,
     paths: Annotated[bool, Option("--paths", help="Show how the engine runs each population, and why.")] = False,
     input_file: InputFile = None,
@@ -44,15 +50,21 @@ def inspect(
 ) -> None:
     """Show a network's layers, the cores that it needs and, given input, its work and estimated energy."""
     with command(as_json) as output:
-        from spikerig.models.chips import CHIPS, find_chip
+        from spikerig.models.chips import CHIPS
+        from spikerig.targets.board.boards import BOARDS
         from spikerig.targets.lava.fit import fit
 
-        chips = [find_chip(chip)] if chip else CHIPS.values()
+        if chip:
+            check_choice("chip", chip, [*CHIPS, *BOARDS])
+        chips = [each for each in CHIPS.values() if not chip or each.name == chip]
         network = read_network(net, dt, input_range, reset=reset, source=source, readout=readout)
         samples = read_samples(network, input_file, data, limit, source=net)
         fits = [fit(network, each_chip) for each_chip in chips]
         _show_layers(output, network, fits)
-        _show_fits(output, fits)
+        if chip in BOARDS:
+            show_board_fit(output, network, BOARDS[chip])
+        else:
+            _show_fits(output, fits)
         if paths:
             _show_paths(output, network)
         if samples.inputs is not None:

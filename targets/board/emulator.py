@@ -6,12 +6,14 @@ that pipe however this process ends, so even a kill leaves nothing running.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
@@ -62,6 +64,20 @@ class Emulator:
         """Return what QEMU has printed, which is usually why it has stopped."""
         self._messages.seek(0)
         return self._messages.read().decode(errors="replace").strip()
+
+
+@contextlib.contextmanager
+def pseudo_terminal() -> Iterator[tuple[int, str]]:
+    """Open a raw pseudo-terminal. Yield the descriptor for an emulator's `line`, and the name of the host's port."""
+    import tty  # which Windows lacks
+
+    board_end, host_end = os.openpty()
+    try:
+        tty.setraw(host_end)
+        yield board_end, os.ttyname(host_end)
+    finally:
+        os.close(board_end)
+        os.close(host_end)
 
 
 def _command(board: Board, flash: int, line: int) -> list[str]:

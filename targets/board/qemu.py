@@ -1,11 +1,11 @@
 """The targets `qemu` and `qemu:microbit`: a board's firmware under QEMU, reached through pyserial like any other port.
 
-The image is the one that `spikerig firmware` writes. A network that is too big to be sent is built into it.
+The image is the one that `spikerig firmware` writes. A small network is sent to it. A larger one is built into it,
+since starting QEMU again is quicker than its serial line.
 """
 
 from __future__ import annotations
 
-import os
 import weakref
 from collections.abc import Sequence
 
@@ -22,6 +22,7 @@ from spikerig.targets.serial.line import Address
 from spikerig.targets.serial.protocol import Command
 
 _TIMEOUT_S = 10.0  # the longest that the firmware grants, since an emulator is slow on a busy machine
+_MOST_BYTES_SENT = 8192
 _NANOSECONDS = 1e9  # in a second
 
 
@@ -47,7 +48,7 @@ class Qemu(Backend):
 
     def run(self, net: Network, signals: Signals, record: Sequence[str], voltages: bool) -> Trace:
         running = self._running
-        if running is None or running.client.lost or board_driver.obstacles(running, net):
+        if running is None or running.client.lost or self._to_build_in(net) not in (None, running.built_in):
             if running:
                 running.close()
             running = self._running = self._start(net)
@@ -65,8 +66,12 @@ class Qemu(Backend):
         return _EmulatedLink(net, self._start(net))
 
     def _start(self, net: Network) -> EmulatedBoard:
-        built_in = None if fit(net, self.board).can_be_sent else net
-        return EmulatedBoard(self.board, image.build(self.board, built_in))
+        return EmulatedBoard(self.board, self._to_build_in(net))
+
+    def _to_build_in(self, net: Network) -> Network | None:
+        """Return `net` if it must be in the image, and None if it is sent."""
+        needs = fit(net, self.board)
+        return None if needs.can_be_sent and needs.network_bytes <= _MOST_BYTES_SENT else net
 
     def _in_instructions(self, cost: StepCost) -> StepCost:
         per_second = _NANOSECONDS / self.board.qemu_instruction_ns
@@ -74,29 +79,24 @@ class Qemu(Backend):
 
 
 class EmulatedBoard:
-    """An emulated `board` that runs the image `flash`, and a session with it over a pseudo-terminal."""
+    """An emulated `board` whose image has the network `built_in`, if any, and a session with it."""
 
-    def __init__(self, board: Board, flash: bytes) -> None:
-        import tty  # which Windows lacks
-
-        board_end, host_end = os.openpty()
-        try:
-            tty.setraw(host_end)
-            self._emulator = emulator.Emulator(board, flash, board_end)
+    def __init__(self, board: Board, built_in: Network | None) -> None:
+        self.built_in = built_in
+        flash = image.build(board, built_in)
+        with emulator.pseudo_terminal() as (line, port):
+            running = emulator.Emulator(board, flash, line)
             try:
-                self.client = Client(Address(os.ttyname(host_end), timeout=_TIMEOUT_S))
+                self.client = Client(Address(port, timeout=_TIMEOUT_S))
             except BaseException as error:
-                said = self._emulator.messages()
-                self._emulator.close()
+                said = running.messages()
+                running.close()
                 if isinstance(error, TargetError):
                     raise TargetError(f"The emulated {board.name} does not answer. {said}".strip()) from None
                 raise
-        finally:
-            os.close(board_end)
-            os.close(host_end)
         self.target = self.client.target
         self.max_message = self.client.max_message
-        self.close = weakref.finalize(self, _close, self.client, self._emulator)
+        self.close = weakref.finalize(self, _close, self.client, running)
 
     def call(self, command: Command, body: bytes = b"") -> bytes:
         """Run `command` on the board, and return the body of its reply."""

@@ -17,7 +17,8 @@ SECTIONS
 {
     .text : { KEEP(*(.vectors)) *(.text*) *(.rodata*) . = ALIGN(4); } > FLASH
     .stack (NOLOAD) : { . += 1536; stack_top = .; } > RAM
-    .data : { data_start = .; *(.data*) . = ALIGN(4); data_end = .; } > RAM AT > FLASH
+    /* If this section were empty, it would lose its place in flash, and the image would reach up to the RAM. */
+    .data : { data_start = .; LONG(0); *(.data*) . = ALIGN(4); data_end = .; } > RAM AT > FLASH
     data_in_flash = LOADADDR(.data);
     .bss (NOLOAD) : { bss_start = .; *(.bss*) *(COMMON) . = ALIGN(4); bss_end = .; } > RAM AT > RAM
     .noinit (NOLOAD) : { *(.noinit*) } > RAM AT > RAM

@@ -135,8 +135,17 @@ static uint32_t random_word(void)
     return word;
 }
 
+/* Early revisions of the chip need this before any peripheral works (Nordic's anomaly 26). On later ones it only hides
+ * peripherals that the firmware does not use. The two registers have no public names. */
+static void enable_peripherals(void)
+{
+    REGISTER(0x40000504u) = 0xC007FFDFu;
+    REGISTER(0x40006C18u) = 0x00008000u;
+}
+
 void port_start(void)
 {
+    enable_peripherals();
     start_clock();
     start_serial_line();
     serve("microbit", TIMER_HZ, random_word());
