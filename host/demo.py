@@ -1,7 +1,8 @@
 """`spikerig demo`: the whole job on the built-in digits, from training to a conformance report.
 
-It also checks one small example of each other kind of network: a spiking gate, a decoder and a *pool*, which is
-a randomly connected group of neurons that learns by spike-timing-dependent plasticity (STDP).
+It also checks one small example of each other kind of network: a recurrent one that it trains on sequences, a spiking
+gate, a decoder, and a *pool*, which is a randomly connected group of neurons that learns by spike-timing-dependent
+plasticity (STDP).
 
 To *conform* a network is to compare every spike on spikerig's own simulator, the *engine*, with other backends, the
 *peers*. The peers here are Lava and the *oracles*, which are the independent simulators Brian2 and NEST.
@@ -9,15 +10,18 @@ To *conform* a network is to compare every spike on spikerig's own simulator, th
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from spikerig.host.data.datasets import Split, load_data
-from spikerig.host.learning import cade, evolution, training
+from spikerig.host.data.sequences import load_sequences
+from spikerig.host.data.sweeps import save_sweeps
+from spikerig.host.learning import api, cade, evolution, training
 from spikerig.host.learning.recipe import Recipe
 from spikerig.host.learning.run_folder import locked
 from spikerig.host.learning.runs import Run, check_vacant
@@ -37,10 +41,22 @@ from spikerig.sim.conformance.verdicts import Report
 from spikerig.support import progress
 from spikerig.support.errors import TargetError
 
-_CONTENTS = ("report.html", "model.snn", "float.snn", "xor.snn", "four_bit_code.snn", "pool.snn", "trained", "evolved")
+_CONTENTS = (
+    "report.html",
+    "model.snn",
+    "float.snn",
+    "xor.snn",
+    "four_bit_code.snn",
+    "pool.snn",
+    "sweeps.snn",
+    "trained",
+    "evolved",
+)
 _TITLE = "A SEW ResNet (sew-tiny) on the 8x8 digits"
 _EPOCHS = 15
 _GENERATIONS = 10
+_SWEEP_EPOCHS = 30
+_N_SWEEPS_CONFORMED = 4
 _N_CONFORMED = 20  # test samples of which every spike is compared
 _ORACLES = ("brian2", "nest")
 _CODE_STEPS = 1000  # time steps for which the decoder of the four-bit code runs
@@ -55,6 +71,7 @@ class Outcome(NamedTuple):
         report: The conformance of the classifier.
         circuits: The conformance of each small example, by name.
         test_accuracy: The classifier's accuracy on Lava.
+        sequence_accuracy: The recurrent network's accuracy on its test split, on the engine.
         missing: For each oracle that is not installed, a sentence that says so.
         page: The HTML report.
     """
@@ -62,6 +79,7 @@ class Outcome(NamedTuple):
     report: Report
     circuits: Mapping[str, Report]
     test_accuracy: float
+    sequence_accuracy: float
     missing: Sequence[str]
     page: Path
 
@@ -105,11 +123,14 @@ def _run(out: Path, seed: int, overwrite: bool, lava: Backend) -> Outcome:
     left_out = [f"Left out. {reason}" for reason in missing]
     report = replace(report, notes=[*report.notes, *left_out], omits_checks=bool(missing))
 
+    progress.say("Training a recurrent network to tell which way a tone sweeps.")
+    sequence_accuracy, circuits = _check_recurrent(out, peers, seed)
+
     progress.say("Comparing the spiking gates and the STDP pool.")
-    circuits = _check_logic(out, peers, seed) | _check_pool(out, lava, oracles, seed)
+    circuits |= _check_logic(out, peers, seed) | _check_pool(out, lava, oracles, seed)
     write_html(report, page, _TITLE, stages=stages, run_info=evolved.info, others=circuits)
     on_lava = stages[-1]
-    return Outcome(report, circuits, on_lava.accuracy, missing, page)
+    return Outcome(report, circuits, on_lava.accuracy, sequence_accuracy, missing, page)
 
 
 def _find_oracles() -> tuple[list[Backend], list[str]]:
@@ -138,6 +159,20 @@ def _score_stages(trained: Run, evolved: Run, test: Split, lava: Backend) -> lis
         accuracy = float((recording.predictions == test.y).mean())
         stages.append(Stage(name, accuracy, samples=len(test.y)))
     return stages
+
+
+def _check_recurrent(out: Path, peers: Sequence[Backend], seed: int) -> tuple[float, dict[str, Report]]:
+    """Train, export and conform a small recurrent network. Return its test accuracy too."""
+    with tempfile.TemporaryDirectory() as scratch:
+        data = Path(scratch, "sweeps.npz")
+        save_sweeps(data, seed=seed)
+        shape: dict[str, Any] = {"layers": 1, "width": 64, "decay_groups": 2, "longest_delay": 1}
+        trained = api.train(data, Path(scratch, "run"), model="rsnn", epochs=_SWEEP_EPOCHS, seed=seed, **shape)
+        net = trained.network()
+        samples = load_sequences(str(data)).test.x[:_N_SWEEPS_CONFORMED]
+    net.save(out / "sweeps.snn")
+    accuracy = trained.info.test_accuracy
+    return accuracy, {f"Recurrent network, {accuracy:.1%} right on sweeping tones": conform(net, samples, peers)}
 
 
 def _check_logic(out: Path, peers: Sequence[Backend], seed: int) -> dict[str, Report]:

@@ -33,7 +33,9 @@ def demo(
             "results": outcome.report.as_dict()["results"],
             "others": {name: report.as_dict() for name, report in outcome.circuits.items()},
             "test_accuracy": outcome.test_accuracy,
+            "sequence_accuracy": outcome.sequence_accuracy,
             "missing": outcome.missing,
             "report": outcome.page,
         }
+        output.say(f"The recurrent network tells {outcome.sequence_accuracy:.2%} of its test sweeps apart.")
         output.say(f"On Lava, the network scores {outcome.test_accuracy:.2%} on the test split. See {outcome.page}.")

@@ -24,6 +24,7 @@ SampleAugmentation: TypeAlias = Callable[[Tensor, Recipe], Tensor]
 Augmentation: TypeAlias = SampleAugmentation | SequenceAugmentation
 
 _DEFAULT_BATCH_SIZE = 64
+_BATCHES_SORTED_TOGETHER = 4  # with more, a batch would hold only the classes that have its length
 _MAX_SHARE_OF_GPU = 0.25  # the data is kept on the GPU only if it takes less than this share of the free memory
 
 
@@ -116,10 +117,20 @@ class Batches:
     def _order_of_pass(self, pass_number: int) -> Any:
         """Return the indices in the order of this pass. The latest order is cached, on the same device as the data."""
         if pass_number != self._shuffled_pass:
-            order = np.random.default_rng([self.recipe.seed, pass_number]).permutation(self.indices)
+            rng = np.random.default_rng([self.recipe.seed, pass_number])
+            order = rng.permutation(self.indices)
+            if self._split.lengths is not None:
+                order = self._with_like_lengths_together(order, self._split.lengths, rng)
             self._shuffled_indices = torch.from_numpy(order).to(self.device) if self._is_on_gpu else order
             self._shuffled_pass = pass_number
         return self._shuffled_indices
+
+    def _with_like_lengths_together(self, order: Array, lengths: Array, rng: np.random.Generator) -> Array:
+        """Sort the samples of every few batches by length, so that less is padding. Then shuffle the batches."""
+        order = order[: self.n_per_pass * self.batch_size]
+        pool_numbers = np.arange(len(order)) // (_BATCHES_SORTED_TOGETHER * self.batch_size)
+        batches = order[np.lexsort((lengths[order], pool_numbers))].reshape(self.n_per_pass, self.batch_size)
+        return rng.permutation(batches).ravel()
 
 
 def _seed_torch(seed: int, device: torch.device) -> None:

@@ -23,13 +23,14 @@ class SequenceAugmentation:
     """The most by which each sample is changed. Every amount is drawn uniformly, and 0 turns a change off.
 
     Attributes:
-        stretch: The logarithm of the factor by which time is stretched or squeezed. Labels of steps do not follow.
+        stretch: The logarithm of the factor by which time is stretched or squeezed. Labels of steps follow.
         shift: The move along the channels, or along each side of a picture, as a share of that length.
         turn: The angle by which a picture is turned, in radians.
         zoom: The logarithm of the factor by which a picture is widened, and of another by which it is heightened.
         tilt: What is added to the levels of a spectrum, as a slope and a bend across its bands.
         gain: The logarithm of a factor on each channel.
-        centre: The value of each channel that such a factor leaves as it is.
+        dropout: The chance that a channel is silenced for a whole sample.
+        centre: The value that stands for silence in each channel.
     """
 
     stretch: float = 0.0
@@ -38,6 +39,7 @@ class SequenceAugmentation:
     zoom: float = 0.0
     tilt: float = 0.0
     gain: float = 0.0
+    dropout: float = 0.0
     centre: Array | float = 0.0
 
     def apply(self, batch: Batch, rng: np.random.Generator) -> Batch:
@@ -49,8 +51,9 @@ class SequenceAugmentation:
             x = self._moved(x, rng)
         if self.tilt:
             x = self._tilted(x, rng)
-        if self.gain:
+        if self.gain or self.dropout:
             factors = np.exp(_uniform(rng, self.gain, len(x), 1, *x.shape[2:]))
+            factors *= rng.random(factors.shape) >= self.dropout
             centre = np.asarray(self.centre, np.float32)
             x = (x - centre) * factors + centre
         return batch._replace(x=x)
@@ -61,7 +64,9 @@ class SequenceAugmentation:
         lengths = np.ceil(batch.lengths * factors).astype(np.int64)
         sources = (np.arange(lengths.max()) + 0.5) / factors[:, None]
         sources = np.minimum(sources.astype(np.int64), batch.lengths[:, None] - 1)
-        return Batch(batch.x[np.arange(len(sources))[:, None], sources], batch.y, lengths)
+        chosen = (np.arange(len(sources))[:, None], sources)
+        labels_each_step = batch.y.ndim > 1
+        return Batch(batch.x[chosen], batch.y[chosen] if labels_each_step else batch.y, lengths)
 
     def _moved(self, x: Array, rng: np.random.Generator) -> Array:
         """Move the channels, or the pixels. What comes in at an edge repeats that edge."""
@@ -118,7 +123,7 @@ def augmentation_for(data: Dataset) -> SequenceAugmentation:
         return (
             SequenceAugmentation(shift=0.07, turn=0.2, zoom=0.15) if is_camera else SequenceAugmentation(stretch, 0.05)
         )
-    return SequenceAugmentation(gain=0.3, centre=data.port().offset)
+    return SequenceAugmentation(gain=0.5, centre=data.port().offset)
 
 
 def _uniform(rng: np.random.Generator, most: float, *shape: int) -> Array:

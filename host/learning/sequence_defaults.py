@@ -28,8 +28,8 @@ def config_for(data: Dataset, config: RecurrentConfig) -> RecurrentConfig:
         config,
         layers=config.layers or 2,
         width=config.width or (64 if n_steps > 500 else 128),
-        memory=config.memory or _within(n_steps // 3, 4, 64),
-        longest_delay=config.longest_delay or 1,
+        memory=config.memory or _within(n_steps // 3, 4, 150),
+        longest_delay=config.longest_delay or _within(n_steps // 4, 1, 16),
     )
 
 
@@ -37,7 +37,7 @@ def recipe_for(data: Dataset, config: RecurrentConfig, recipe: Recipe) -> Recipe
     """Fill in the settings of training that were left open."""
     batch_size = recipe.batch_size or max(_within(2**13 // _usual_length(data), 8, 32), 2 * cluster.size())
     least_steps = recipe.least_steps and math.ceil(30 * len(data.train.y) / batch_size)
-    return replace(recipe, batch_size=batch_size, rate=recipe.rate or 0.02, least_steps=least_steps)
+    return replace(recipe, batch_size=batch_size, least_steps=least_steps)
 
 
 def _usual_length(data: Dataset) -> int:

@@ -26,7 +26,8 @@ class ParameterGroups(NamedTuple):
     """A model's parameters, by how they are optimised. Each is in exactly one group, and a group may be empty.
 
     Attributes:
-        normalised_weights: Weights whose size does not matter, because a batch norm follows them. Muon trains them.
+        normalised_weights: Weights whose size does not matter, because a batch norm or a learned gain follows them.
+            Muon trains them.
         plain_weights: All other weights, such as a readout's. AdamW trains them.
         biases: Biases, and whatever else has one number for each channel. AdamW trains them at a lower rate.
     """

@@ -211,6 +211,7 @@ def test_the_demo_does_the_whole_job_and_names_a_missing_oracle(cli, tmp_path, m
         ["NEST is not installed."],
     )
     assert answer.data["test_accuracy"] > 0.9
+    assert answer.data["sequence_accuracy"] > 0.9
     assert spikerig.load(tmp_path / "model.snn").integer
     page = (tmp_path / "report.html").read_text()
     order = [

@@ -3,8 +3,9 @@
 A *decay* is the share of a value that is kept from one step to the next. It is learned as the logarithm of a time
 constant `tau`, with `decay = tau / (1 + tau)`, so it stays between 0 and 1.
 
-The weights that are learned are not the network's own. They are multiplied by a factor that shrinks as the decays grow.
-So fast and slow neurons fire about equally often, and a change of a decay does not change how often.
+The weights that are learned are not the network's own. The optimiser keeps their rows at a mean length of 1, and each
+matrix has a learned *gain* that sets its size. They are also multiplied by a factor that shrinks as the decays grow, so
+that fast and slow neurons fire about equally often.
 
 A layer is *on the grid* once its weights and decays are rounded to the values that the chip can hold.
 """
@@ -24,11 +25,14 @@ from spikerig.models.kernels.sequences.dynamics import Dynamics, Recurrence
 
 _FASTEST_VOLTAGE = 2.0  # the time constant, in steps, with which the fastest group starts
 _CURRENT_TO_VOLTAGE_TIME = 0.25  # the first ratio of a group's two time constants
-_SPIKE_WEIGHT_FACTOR = 2.0  # spikes vary less than standardised input, so their weights are larger
-_FIRST_RECURRENT_SIZE = 0.5  # of the recurrent weights, beside the others
+# The gains with which the matrices start. Spikes vary less than standardised values, so their weights are larger.
+_VALUE_GAIN = 1.0
+_SPIKE_GAIN = 3.0
+_RECURRENT_GAIN = 1.5
 _FIRST_READOUT_SIZE = 0.3
 _SHARPNESS = 10.0  # of the surrogate gradient
 _RECURRENT_GRADIENT_SHARE = 0.5
+_LEAST_GAIN = 1e-9
 _LONGEST_TIME = DECAY_UNIT / 2  # a slower decay would round to 1 on the chip
 
 _DECAY_GRID = Grid(step=1 / DECAY_UNIT, weight_max=DECAY_UNIT - 1)
@@ -86,11 +90,12 @@ class RecurrentLayer(nn.Module):
         super().__init__()
         self.groups = [slice(width * i // n_groups, width * (i + 1) // n_groups) for i in range(n_groups)]
         self.grid: LayerGrid | None = None
-        self._input_factor = _SPIKE_WEIGHT_FACTOR if reads_spikes else 1.0
         self._has_delays = longest_delay > 1
 
         self.input_weight = nn.Parameter(torch.randn(width, n_inputs) / math.sqrt(n_inputs))
-        self.recurrent_weight = nn.Parameter(torch.randn(width, width) * _FIRST_RECURRENT_SIZE / math.sqrt(width))
+        self.recurrent_weight = nn.Parameter(torch.randn(width, width) / math.sqrt(width))
+        first_gains = [_SPIKE_GAIN if reads_spikes else _VALUE_GAIN, _RECURRENT_GAIN]
+        self.log_gains = nn.Parameter(torch.tensor(first_gains).log())
         self.bias = nn.Parameter(torch.zeros(width))
         slowest_first = torch.linspace(math.log(memory), math.log(min(_FASTEST_VOLTAGE, memory)), n_groups)
         current_times = slowest_first + math.log(_CURRENT_TO_VOLTAGE_TIME)
@@ -98,7 +103,7 @@ class RecurrentLayer(nn.Module):
 
         group_sizes = torch.tensor([group.stop - group.start for group in self.groups])
         self.register_buffer("group_of_neuron", torch.repeat_interleave(group_sizes), persistent=False)
-        self.register_buffer("delays", torch.randint(1, longest_delay + 1, (width,)))
+        self.register_buffer("delays", (longest_delay ** torch.rand(width)).round().long())
 
     def forward(self, x: Tensor, unit: float = 1.0) -> Tensor:
         """Return the spikes. The layer's input is `x * unit`, which costs less than scaling a large `x`."""
@@ -121,9 +126,10 @@ class RecurrentLayer(nn.Module):
         current_decay, voltage_decay = _decays(self.log_times)[:, self.group_of_neuron]
         voltage_leak = 1 - voltage_decay
         factor = _weight_factor(current_decay, voltage_leak)
+        input_gain, recurrent_gain = self.log_gains.exp()
         return LayerValues(
-            input_weight=self.input_weight * (factor * self._input_factor),
-            recurrent_weight=self.recurrent_weight * (factor * _SPIKE_WEIGHT_FACTOR),
+            input_weight=self.input_weight * (factor * input_gain),
+            recurrent_weight=self.recurrent_weight * (factor * recurrent_gain),
             current_decay=current_decay,
             voltage_decay=voltage_decay,
             bias=self.bias * voltage_leak,
@@ -135,8 +141,12 @@ class RecurrentLayer(nn.Module):
         values = self.values()
         voltage_leak = 1 - values.voltage_decay
         factor = _weight_factor(values.current_decay, voltage_leak)
-        self.input_weight.copy_(input_weight / (factor * self._input_factor))
-        self.recurrent_weight.copy_(recurrent_weight / (factor * _SPIKE_WEIGHT_FACTOR))
+        matrices = [(self.input_weight, input_weight), (self.recurrent_weight, recurrent_weight)]
+        for log_gain, (learned, wanted) in zip(self.log_gains, matrices, strict=True):
+            unscaled = wanted / factor
+            gain = (unscaled.norm() / math.sqrt(len(unscaled))).clamp(min=_LEAST_GAIN)
+            learned.copy_(unscaled / gain)
+            log_gain.copy_(gain.log())
         self.bias.copy_(bias / voltage_leak)
 
 
@@ -147,6 +157,7 @@ class LeakyReadout(nn.Module):
         n_inputs: The number of neurons that feed them.
         n_outputs: Their number.
         time_constant: The time constant with which they start.
+        gain: A fixed factor on the learned weights.
 
     Attributes:
         mean: The mean of each output's targets. For classes it is 0.
@@ -157,8 +168,9 @@ class LeakyReadout(nn.Module):
     mean: Tensor
     spread: Tensor
 
-    def __init__(self, n_inputs: int, n_outputs: int, time_constant: float) -> None:
+    def __init__(self, n_inputs: int, n_outputs: int, time_constant: float, gain: float) -> None:
         super().__init__()
+        self.gain = gain
         self.grid: Grid | None = None
         self.weight = nn.Parameter(torch.randn(n_outputs, n_inputs) * _FIRST_READOUT_SIZE / math.sqrt(n_inputs))
         self.bias = nn.Parameter(torch.zeros(n_outputs))
@@ -178,14 +190,14 @@ class LeakyReadout(nn.Module):
         """Return the network's own numbers, with weights that are not rounded."""
         decay = _decays(self.log_time)
         leak = 1 - decay
-        weight = self.weight * (self.spread * leak)[:, None]
+        weight = self.weight * (self.gain * self.spread * leak)[:, None]
         return ReadoutValues(weight, decay, (self.bias * self.spread + self.mean) * leak, start_voltage=self.mean)
 
     @torch.no_grad()
     def adopt(self, weight: Tensor, bias: Tensor) -> None:
         """Do the reverse of `values`, at the present decay."""
         leak = 1 - self.values().decay
-        self.weight.copy_(weight / (self.spread * leak)[:, None])
+        self.weight.copy_(weight / (self.gain * self.spread * leak)[:, None])
         self.bias.copy_((bias / leak - self.mean) / self.spread)
 
 

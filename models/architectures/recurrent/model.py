@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from spikerig.models.architectures.recurrent import grid, lowering
 from spikerig.models.architectures.recurrent.config import RecurrentConfig
@@ -26,6 +26,7 @@ from spikerig.support.arrays import Array
 from spikerig.support.errors import InputError
 
 _READOUT_TIME = 4.0  # the time constant with which the readout starts, in steps
+_MEAN_READOUT_GAIN = 5.0  # mean rates of firing differ little between classes, so their weights must be large
 
 
 class RecurrentNet(Trainable):
@@ -66,7 +67,8 @@ class RecurrentNet(Trainable):
             self.layers.append(layer)
         # An answer that is read at the last step must have gathered what came before.
         readout_time = max(config.memory, _READOUT_TIME) if task.readout == "last" else _READOUT_TIME
-        self.head = LeakyReadout(config.width, task.n_outputs, readout_time)
+        readout_gain = _MEAN_READOUT_GAIN if task.readout == "sum" else 1.0
+        self.head = LeakyReadout(config.width, task.n_outputs, readout_time, readout_gain)
 
     def forward(self, samples: Tensor, by_step: bool = False) -> Tensor:
         with full_precision(samples.device):  # small decays and long sums need more bits than a caller's autocast has
@@ -121,12 +123,9 @@ class RecurrentNet(Trainable):
         self.head.grid = grid.grid_between(floats, chip, source, [READOUT], self.bits, like)
 
     def parameter_groups(self) -> ParameterGroups:
-        weights: list[nn.Parameter] = []
-        others: list[nn.Parameter] = []
-        for name, parameter in self.named_parameters():
-            group = weights if name.endswith("weight") else others
-            group.append(parameter)
-        return ParameterGroups(plain_weights=weights, biases=others)
+        matrices = [weight for layer in self.layers for weight in (layer.input_weight, layer.recurrent_weight)]
+        biases = [each for layer in self.layers for each in (layer.bias, layer.log_times, layer.log_gains)]
+        return ParameterGroups(matrices, [self.head.weight], [*biases, self.head.bias, self.head.log_time])
 
     def load_pretrained(self, weights: Mapping[str, Tensor]) -> None:
         if weights["layer1.input_weight"].shape != self.layers[0].input_weight.shape:
