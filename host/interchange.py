@@ -8,28 +8,16 @@ the network as a Python package for Intel's Lava, can be written.
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
-from numpy.typing import ArrayLike
 
 from spikerig.host.learning.runs import Run, check_not_in_run
 from spikerig.models.formats import registry
 from spikerig.models.ir.network import Network
-from spikerig.sim.backend import run
-from spikerig.support.arrays import Array
-from spikerig.support.errors import InputError, UnsupportedError
+from spikerig.sim.conformance.torch_import import from_torch as from_torch
+from spikerig.support.errors import InputError
 from spikerig.support.files import existing_file
 
-if TYPE_CHECKING:
-    from torch import nn
-
 CHECKPOINTS = (".pth", ".pt", ".ckpt", ".tar", ".safetensors")  # the suffixes of torch checkpoints
-# How closely an imported network's output must match the module's. Both compute in float64.
-_RELATIVE_TOLERANCE = 1e-6
-_ABSOLUTE_TOLERANCE = 1e-9
 
 
 def load(
@@ -139,66 +127,3 @@ def export(
         )
     file_format.write(net, path, registry.WriteOptions(dt, trained_on))
     return file_format.suffix.removeprefix(".")
-
-
-def from_torch(
-    module: nn.Module,
-    example: Any,
-    steps: int | None = None,
-    *,
-    input_range: tuple[float, float] | None = None,
-    mean: ArrayLike = 0,
-    std: ArrayLike = 1,
-    classes: Sequence[str] = (),
-) -> Network:
-    """Import a SpikingJelly model as a float network, and check every spike against it on `example`.
-
-    Args:
-        module: The model, which is left as it is.
-        example: A batch of images (samples, C, H, W) or vectors (samples, F), or of frames with steps on axis 1.
-        steps: The number of steps for which each image or vector is shown.
-        input_range: The least and the greatest value of any later input. By default it leaves room around the example.
-        mean: The module is fed `(example - mean) / std`, and the network's input port computes the same.
-        std: Like `mean`, it is one number, or one for each channel.
-        classes: The names of the outputs.
-
-    Example:
-        >>> net = spikerig.from_torch(model, images[:8], steps=4)
-    """
-    from spikerig.models.importers.example import port_for, read_example
-    from spikerig.models.importers.torch_reader import lower
-
-    batch = read_example(example, steps)
-    port = port_for(batch, input_range, mean, std)
-    lowered = lower(module, batch, port, classes)
-
-    net = lowered.network
-    recording = run(net, batch.values, record=list(lowered.spikes))
-    for name, module_spikes in lowered.spikes.items():
-        _check_spikes(name, recording[name], module_spikes)
-    _check_output(net.output, recording.output, lowered.output)
-    return net
-
-
-def _check_spikes(name: str, network_spikes: Array, module_spikes: Array) -> None:
-    """Refuse a population that fires otherwise than its module, whose spikes are (samples, steps, neurons)."""
-    differences = np.argwhere(network_spikes.reshape(module_spikes.shape) != module_spikes)
-    if len(differences):
-        sample, step, neuron = differences[0]
-        raise UnsupportedError(
-            f"'{name}' cannot be lowered exactly: on the example, its neuron {neuron} first differs from "
-            f"the module's in sample {sample}, step {step}. Is its behaviour changed by a hook or a patch?"
-        )
-
-
-def _check_output(name: str, network_output: Array, module_output: Array) -> None:
-    """Refuse a network whose output differs from the module's.
-
-    If the module returns only its mean over time, `module_output` has one step, and the network's mean is compared.
-    """
-    n_samples, n_steps = network_output.shape[:2]
-    network_output = network_output.reshape(n_samples, n_steps, -1)
-    if module_output.shape[1] == 1:
-        network_output = network_output.mean(axis=1, keepdims=True)
-    if not np.allclose(network_output, module_output, rtol=_RELATIVE_TOLERANCE, atol=_ABSOLUTE_TOLERANCE):
-        raise UnsupportedError(f"'{name}' cannot be lowered exactly: the module's output differs on the example.")

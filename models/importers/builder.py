@@ -21,12 +21,13 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from scipy.sparse import sparray
 
 from spikerig.models.importers import merging
-from spikerig.models.ir.projections import Conv, Dense, OneToOne, Projection
-from spikerig.models.ir.ranges import output_range
+from spikerig.models.ir.projections import Conv, Dense, OneToOne, Projection, Sparse
+from spikerig.models.ir.ranges import drive_bounds, output_range
 from spikerig.models.neurons import LIF, Graded, Input, Neuron, Population
-from spikerig.models.neurons.bounds import Range
+from spikerig.models.neurons.bounds import DriveBounds, Range
 from spikerig.support.arrays import Array, Shape, as_parameter, as_shape, per_neuron
 from spikerig.support.errors import InputError, UnsupportedError
 
@@ -174,6 +175,10 @@ class Builder:
         """Multiply the flattened `x` by the matrix `weight`, which is (outputs, inputs)."""
         return self._apply(name, x, Dense("", name, weight), as_shape(len(weight)))
 
+    def sparse(self, name: str, x: Signal, matrix: sparray) -> Signal:
+        """Multiply the flattened `x` by a sparse `matrix`, which is (outputs, inputs)."""
+        return self._apply(name, x, Sparse.from_matrix("", name, matrix), as_shape(matrix.shape[0]))
+
     def convolve(self, name: str, x: Signal, conv: Conv) -> Signal:
         """Apply `conv` to `x`. The source and the target of `conv` are ignored."""
         if len(x.shape) != 3:
@@ -208,7 +213,17 @@ class Builder:
         """Return the proven bounds on a signal that `realise` has returned."""
         return self._ranges[x.source]
 
-    def _apply(self, name: str, x: Signal, operation: Dense | Conv, shape: Shape) -> Signal:
+    def bounds_of(self, x: Signal) -> DriveBounds:
+        """Return the proven bounds on each value of `x`."""
+        bounds = drive_bounds(x.shape, x.terms, self._ranges)
+        return DriveBounds(bounds.low + x.bias, bounds.high + x.bias)
+
+    def bound_by(self, name: str, drive: Signal) -> None:
+        """Bound the neurons called `name`, which were added without a drive, as if they had `drive`."""
+        neurons = self.neurons[name].with_constant_drive(drive.bias)
+        self._ranges[name] = output_range(neurons, drive.terms, self._ranges, integer=False)
+
+    def _apply(self, name: str, x: Signal, operation: Dense | Conv | Sparse, shape: Shape) -> Signal:
         """Apply a linear operation whose result has this `shape`, by merging it into the terms of `x` if possible."""
         if not operation.fits(x.shape, shape):
             raise InputError(f"Weights of shape {operation.weight.shape} cannot take values of shape {x.shape}.")
@@ -223,7 +238,7 @@ class Builder:
         bias = operation.matrix(x.shape, shape) @ per_neuron(x.bias, x.shape)
         return Signal(name, shape, tuple(terms), bias.reshape(shape))
 
-    def _merged_terms(self, x: Signal, operation: Dense | Conv, shape: Shape) -> list[Projection] | None:
+    def _merged_terms(self, x: Signal, operation: Dense | Conv | Sparse, shape: Shape) -> list[Projection] | None:
         """Merge `operation` into each term of `x`. None means that graded units should come between them."""
         is_plain_sum = len(x.terms) > 1 and not x.bias.any() and all(isinstance(term, OneToOne) for term in x.terms)
         if is_plain_sum:  # such as a residual join, where merging would copy the weights for every term

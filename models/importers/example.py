@@ -19,6 +19,7 @@ from spikerig.support.errors import InputError
 
 _MAX_STEPS = 4096
 _PIXEL_MAX = 255
+_MAX_COLOURS = 3  # in four axes, an axis 1 that is no longer than this is never taken for time
 _RANGE_MARGIN = 1.25  # a guessed range leaves this much room for values that the example lacks
 
 
@@ -42,11 +43,11 @@ class Example:
         return self.values.shape[2:] if self.has_time_axis else self.values.shape[1:]
 
 
-def read_example(batch: Any, steps: int | None) -> Example:
-    """Check a tensor or an array, and work out from its axes and from `steps` whether it has a time axis.
+def readings_of(batch: Any, steps: int | None) -> list[Example]:
+    """Check a tensor or an array, and return the ways in which its axes can be read, with the likeliest first.
 
-    A batch of (N, T, C, H, W) is frames. So is one of (N, T, F), unless `steps` differs from T. Any other batch is
-    still input, and needs `steps`.
+    Axis 1 is time if `steps` allows that. This is likely in (N, T, F) and (N, T, C, H, W), and less so in four axes.
+    A still reading has `n_steps` of 0 if `steps` is not given, since the model may loop over time itself.
     """
     if isinstance(batch, Tensor):
         batch = batch.detach().cpu().double().numpy()
@@ -55,13 +56,19 @@ def read_example(batch: Any, steps: int | None) -> Example:
         raise InputError(f"The example must be a batch of images or of frames in time, not shape {values.shape}.")
 
     n_frames = values.shape[1]
-    if values.ndim in (3, 5) and steps in (None, n_frames):
-        return Example(values, n_frames, has_time_axis=True)
-    if values.ndim == 5:
-        raise InputError(f"Frames are (samples, steps, C, H, W), so {values.shape} has {n_frames} steps, not {steps}.")
-    if steps is None:
-        raise InputError("The example has no time axis, so say for how many steps each image is shown: steps=...")
-    return Example(values, as_count(steps, "steps", 1, _MAX_STEPS), has_time_axis=False)
+    frames = Example(values, n_frames, has_time_axis=True)
+    if values.ndim >= 5:
+        if steps not in (None, n_frames):
+            raise InputError(
+                f"Frames are (samples, steps, C, H, W), so {values.shape} has {n_frames} steps, not {steps}."
+            )
+        return [frames]
+    still = Example(values, 0 if steps is None else as_count(steps, "steps", 1, _MAX_STEPS), has_time_axis=False)
+    if values.ndim == 2 or steps not in (None, n_frames):
+        return [still]
+    if values.ndim == 3:
+        return [frames, still]
+    return [still, frames] if n_frames > _MAX_COLOURS else [still]
 
 
 def port_for(example: Example, input_range: tuple[float, float] | None, mean: ArrayLike, std: ArrayLike) -> Input:

@@ -26,15 +26,15 @@ class Shapes(NamedTuple):
     target: Shape
 
 
-def merged(first: Projection, second: Dense | Conv, shapes: Shapes) -> Projection | None:
+def merged(first: Projection, second: Dense | Conv | Sparse, shapes: Shapes) -> Projection | None:
     """Return one projection that does `first` and then `second`, or None if it would have too many synapses.
 
     The result has the source and the delay of `first`. The caller must set its target.
     """
-    folded: Projection | None
+    folded: Projection | None = None
     if isinstance(second, Conv):
         folded = _fold_into_conv(first, second, shapes)
-    else:
+    elif isinstance(second, Dense):
         folded = _fold_into_dense(first, second, shapes)
     if folded is not None:
         return replace(folded, source=first.source, delay=first.delay)
@@ -113,7 +113,7 @@ def _is_tiling_pool(conv: Conv, source: Shape) -> bool:
     return bool(is_depthwise and has_one_weight and windows_abut and not leaves_a_rim)
 
 
-def _matrix_product(first: Projection, second: Dense | Conv, shapes: Shapes) -> Projection | None:
+def _matrix_product(first: Projection, second: Dense | Conv | Sparse, shapes: Shapes) -> Projection | None:
     n_first = first.n_synapses(shapes.source, shapes.middle)
     n_second = second.n_synapses(shapes.middle, shapes.target)
     n_paths = n_second * n_first / math.prod(shapes.middle)  # if the middle neurons have equally many synapses

@@ -1,14 +1,6 @@
-"""How the tracer says to which step and sample a row of a tensor belongs.
+"""Moments: integers that say to which sample, and to which time, values in a traced tensor belong.
 
-A *row* is one layer's values for one sample at one time. A *time* is a number that stands for a step, or for something
-that spans steps. In a run of 4 steps:
-
-    0 to 3    the steps themselves
-    4         the same at every step
-    5         the mean over all steps
-    7 and 8   the sum of the first 2 steps, and of the first 3
-
-A *moment* packs a time and a sample into one integer, so that a tensor can hold it.
+A *time* is one step, or stands for "the same at every step", or for a sum, a mean or a maximum over steps.
 """
 
 from __future__ import annotations
@@ -18,33 +10,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-MAX_BATCH = 4  # the most samples that are traced at once
-
-
-def moments_at(time: Tensor | int, samples: Tensor) -> Tensor:
-    """Return the moments of `samples` at `time`. The two broadcast."""
-    return samples + time * MAX_BATCH
-
-
-def time_of(moments: Tensor) -> Tensor:
-    """Return the time of each moment."""
-    return moments // MAX_BATCH
-
-
-def sample_of(moments: Tensor) -> Tensor:
-    """Return the sample of each moment."""
-    return moments % MAX_BATCH
-
 
 @dataclass(frozen=True)
 class Timeline:
-    """The times of a run of `n_steps`. The times from 0 to `n_steps - 1` are the steps."""
+    """The moments of one run. The times below `n_steps` are single steps."""
 
     n_steps: int
+    n_samples: int
 
     @property
     def always(self) -> int:
-        """The time of a value that is the same at every step, such as a still image."""
+        """The time of values that are the same at every step."""
         return self.n_steps
 
     @property
@@ -52,31 +28,43 @@ class Timeline:
         """The time of a mean over all steps."""
         return self.n_steps + 1
 
-    def sum_of_first(self, n_summed: int) -> int:
-        """Return the time of a running total of the first `n_summed` steps. A total of one step is just step 0."""
-        return 0 if n_summed == 1 else self.mean + n_summed
+    @property
+    def maximum(self) -> int:
+        """The time of a maximum over all steps."""
+        return self.n_steps + 2
 
     @property
     def n_moments(self) -> int:
         """A number that is greater than every moment."""
-        n_times = self.mean + self.n_steps + 1
-        return n_times * MAX_BATCH
+        return (self.maximum + self.n_steps + 1) * self.n_samples
 
-    def has_sum(self, moments: Tensor) -> bool:
-        """Tell whether any of the moments is a mean or a sum over steps."""
-        return bool((time_of(moments) >= self.mean).any())
+    def sum_of_first(self, n_summed: int) -> int:
+        """Return the time of a sum over the first `n_summed` steps, which a loop has while it adds them up."""
+        return 0 if n_summed == 1 else self.maximum + n_summed
+
+    def at(self, time: Tensor | int, samples: Tensor | None = None) -> Tensor:
+        """Return the moments of `samples`, or of all samples, at `time`."""
+        return time * self.n_samples + (torch.arange(self.n_samples) if samples is None else samples)
+
+    def time_of(self, moments: Tensor) -> Tensor:
+        """Return the time of each moment."""
+        return moments // self.n_samples
+
+    def sample_of(self, moments: Tensor) -> Tensor:
+        """Return the sample of each moment."""
+        return moments % self.n_samples
+
+    def is_reduced(self, moments: Tensor) -> bool:
+        """Tell whether any moment is that of a sum, a mean or a maximum over steps."""
+        return bool((self.time_of(moments) > self.always).any())
 
     def has_partial_sum(self, moments: Tensor) -> bool:
-        """Tell whether any of the moments is a running total that lacks the later steps."""
-        return bool((time_of(moments) > self.mean).any())
+        """Tell whether any moment is that of a sum over only some of the steps."""
+        return bool((self.time_of(moments) > self.maximum).any())
 
     def is_every_step(self, moments: Tensor) -> bool:
-        """Tell whether the first axis of `moments` goes through all steps in order, and stays with one sample."""
-        if moments.ndim == 0 or len(moments) != self.n_steps:
+        """Tell whether the first axis of `moments` runs through all the steps, in any order, and keeps to a sample."""
+        if len(moments) != self.n_steps or (self.sample_of(moments) != self.sample_of(moments[0])).any():
             return False
-        by_step = moments.reshape(self.n_steps, -1)
-        times = time_of(by_step)
-        steps = torch.arange(self.n_steps)[:, None]
-        is_on_time = (times == steps) | (times == self.always)
-        is_same_sample = sample_of(by_step) == sample_of(by_step[0])
-        return bool((is_on_time & is_same_sample).all())
+        times = self.time_of(moments).reshape(self.n_steps, -1).sort(dim=0).values
+        return bool((times == torch.arange(self.n_steps)[:, None]).all() or (times == self.always).all())

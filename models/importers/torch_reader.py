@@ -5,20 +5,18 @@ and a library's adapter does it for neuron modules. What the module itself compu
 `spikerig.from_torch` can check the network against it.
 
 The tracer describes a tensor by a *signal* (one layer's values, as a linear function of what populations emit) and by
-*moments* (integers that give the sample and the time of each copy of that layer in the tensor). A neuron module's
-*drive* is the signal that it takes in.
+*moments* (integers that give the sample and the time of each copy of that layer in the tensor).
 """
 
 from __future__ import annotations
 
-import copy
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from functools import partial
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial, wraps
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
@@ -26,258 +24,315 @@ from torch.utils._pytree import tree_leaves
 from spikerig.models.importers import torch_arithmetic, torch_layers
 from spikerig.models.importers.adapters import LIBRARIES, Adapter, adapters_for
 from spikerig.models.importers.builder import Builder, Signal
+from spikerig.models.importers.circuits import MAIN
+from spikerig.models.importers.conventions import Convention, conventions_for
 from spikerig.models.importers.example import Example
-from spikerig.models.importers.moments import MAX_BATCH, moments_at, sample_of, time_of
-from spikerig.models.importers.tracer import LayoutError, Tracer, Value
+from spikerig.models.importers.float64 import evaluation_copy, in_float64
+from spikerig.models.importers.history import History
+from spikerig.models.importers.moments import Timeline
+from spikerig.models.importers.neuron_layers import Layer
+from spikerig.models.importers.tags import LayoutError, RefusedValueError, Value
+from spikerig.models.importers.tracer import Tracer
 from spikerig.models.ir.network import Network
 from spikerig.models.ir.projections import OneToOne
+from spikerig.models.ir.readout import Readout
 from spikerig.models.neurons import Input
 from spikerig.support.arrays import Array
 from spikerig.support.errors import InputError, UnsupportedError
 
-# A calling convention is one way in which a model may take its input. It is given the model, a batch of the example,
-# and the example itself for its layout. It returns what the model returns.
-Convention = Callable[[nn.Module, Tensor, Example], Any]
+_ROOT = "model"  # the name of the outermost module
+_NEEDS_STEPS = "The example has no time axis, so say for how many steps each image is shown: steps=..."
 
 
-class Lowered(NamedTuple):
-    """A module's network, and what the module itself computed on the example.
+class Observation(NamedTuple):
+    """What the module itself computed on one batch.
 
     Attributes:
-        network: The float network.
-        spikes: The spikes of each neuron module as (samples, steps, neurons), under its population's name.
-        output: The output as (samples, steps, neurons). It has one step if the module gave only the mean over them.
+        activity: The output of each neuron module as (samples, steps, neurons), under its population's name.
+        output: The output as (samples, steps, neurons). If the module reduces it over time, it is (samples, neurons),
+            and a sum is given as a mean.
     """
 
-    network: Network
-    spikes: dict[str, Array]
+    activity: dict[str, Array]
     output: Array
 
 
-def lower(module: nn.Module, example: Example, port: Input, classes: Sequence[str] = ()) -> Lowered:
+class Lowered(NamedTuple):
+    """A module's network, and the means to check it.
+
+    Attributes:
+        network: The float network.
+        example: The example, as it was read.
+        observation: What the module computed on it.
+        observe: Runs the module on other values of the example's shape.
+        excite: Takes the network and the names of silent populations. Makes them fire in later observations, and
+            returns the network with the same change.
+        drops_softmax: Whether the module ends in a softmax that the network lacks.
+        escapes: The modules that took values out of torch, where they cannot be followed.
+    """
+
+    network: Network
+    example: Example
+    observation: Observation
+    observe: Callable[[Array], Observation]
+    excite: Callable[[Network, Collection[str]], Network]
+    drops_softmax: bool
+    escapes: Sequence[str]
+
+
+class _Failure(NamedTuple):
+    """Why an attempt failed. A wrong convention never causes a true refusal, and seldom gets far."""
+
+    is_refusal: bool
+    progress: int
+    error: InputError
+
+
+def lower(module: nn.Module, readings: Sequence[Example], port_for: Callable[[Example], Input]) -> Lowered:
     """Trace a copy of `module`, and return its network.
 
     Args:
         module: The model, which is left as it is.
-        example: The input on which it runs.
-        port: The network's input port. The module is fed what this emits.
-        classes: The names of the network's outputs.
+        readings: The ways in which the example's axes can be read. The first that suits the model is used.
+        port_for: Makes the network's input port for a reading. The module is fed what that emits.
     """
     if not isinstance(module, nn.Module):
         raise InputError(f"The model must be a torch.nn.Module, not {type(module).__name__}.")
-    model = _evaluation_copy(module)
-    adapters = adapters_for(model)
-    for adapter in adapters:
-        adapter.prepare(model)
-
-    # Nothing says how a model takes its input, so each convention is tried. The tracer notices a wrong one.
+    adapters = adapters_for(module)
     failures = []
-    for convention in _likely_conventions(model, adapters):
-        attempt = _Attempt(model, adapters, convention, example, port)
-        try:
-            return attempt.lower(classes)
-        except (InputError, RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
-            failures.append(attempt.explain(error))
-    raise _most_telling(failures)
+    for reading in readings:
+        example = reading if reading.n_steps else replace(reading, n_steps=_own_steps(module, adapters, reading))
+        if not example.n_steps:
+            failures.append(_Failure(False, 0, InputError(_NEEDS_STEPS)))
+            continue
+        for convention in conventions_for(example):
+            attempt = _Attempt(module, adapters, convention, example, port_for(example))
+            try:
+                return attempt.lower()
+            except Exception as error:  # noqa: BLE001 - the model's own code may raise anything
+                failures.append(attempt.explain(error))
+    most_telling = max(failures, key=lambda failure: (failure.is_refusal, failure.progress))
+    raise most_telling.error
 
 
-def _evaluation_copy(module: nn.Module) -> nn.Module:
-    """Copy the module in float64, where a rounding tie cannot pass for a fault of the lowering."""
-    # State that an earlier call left, such as a voltage, may belong to an autograd graph, which cannot be copied.
-    # `deepcopy` takes what to put in the place of such tensors, by their ids.
-    replacements = {}
-    for part in module.modules():
-        for attribute in tree_leaves(vars(part)):
-            if isinstance(attribute, Tensor) and not attribute.is_leaf:
-                replacements[id(attribute)] = attribute.detach().clone()
-    return copy.deepcopy(module, replacements).cpu().double().eval()
+def _own_steps(module: nn.Module, adapters: Sequence[Adapter], still: Example) -> int:
+    """Return the number of steps for which a model repeats a still input by itself, or 0 if it does not."""
+    model = evaluation_copy(module)
+    counts: dict[nn.Module, int] = {}
+
+    def count(adapter: Adapter, neurons: nn.Module, args: tuple[Any, ...]) -> None:
+        steps = adapter.input_by_step(neurons, args[0])
+        if len(still.values) == 1 or steps.shape[1] == len(still.values):
+            counts[neurons] = counts.get(neurons, 0) + len(steps)
+
+    with suppress(Exception), _ready(model, adapters):  # a failure comes up again in the trace, which explains it
+        for adapter in adapters:
+            for neurons in filter(adapter.owns, model.modules()):
+                neurons.register_forward_pre_hook(partial(count, adapter))
+        model(torch.tensor(still.values, dtype=torch.float64))
+    n_steps = min(counts.values(), default=0)
+    return n_steps if n_steps > 1 else 0
 
 
-def _call_step_by_step(model: nn.Module, batch: Tensor, example: Example) -> Tensor:
-    outputs = []
-    for step in range(example.n_steps):
-        frame = batch[:, step] if example.has_time_axis else batch.clone()
-        outputs.append(model(frame))
-    return torch.stack(outputs)
-
-
-def _call_with_steps_first(model: nn.Module, batch: Tensor, example: Example) -> Any:
-    frames = batch.transpose(0, 1) if example.has_time_axis else batch.expand(example.n_steps, *batch.shape)
-    return model(frames.contiguous())
-
-
-def _call_as_given(model: nn.Module, batch: Tensor, example: Example) -> Any:
-    """This suits a model that handles time itself."""
-    return model(batch)
-
-
-def _likely_conventions(model: nn.Module, adapters: Sequence[Adapter]) -> list[Convention]:
-    for adapter in adapters:
-        if any(adapter.is_multi_step(module) for module in model.modules()):
-            return [_call_with_steps_first, _call_as_given]
-    return [_call_step_by_step, _call_as_given, _call_with_steps_first]
-
-
-def _most_telling(failures: Sequence[InputError]) -> InputError:
-    """Choose the error to report. Layout errors and torch's errors come last, since a wrong convention causes them."""
-    unsupported = [error for error in failures if isinstance(error, UnsupportedError)]
-    refusals = [error for error in unsupported if not isinstance(error, LayoutError)]
-    return (refusals or unsupported or failures)[0]
-
-
-class _Layer(NamedTuple):
-    """The signals that a neuron module takes and emits."""
-
-    drive: Signal
-    spikes: Signal
+def _ready(model: nn.Module, adapters: Sequence[Adapter]) -> ExitStack:
+    """Bring a copy of the model to rest, and return the context in which it runs."""
+    with ExitStack() as contexts:
+        contexts.enter_context(in_float64())
+        for adapter in adapters:
+            adapter.reset(model)
+            contexts.enter_context(adapter.running(model))
+        return contexts.pop_all()
 
 
 class _Attempt:
-    """One trace of the model under one calling convention. It goes through the example a few samples at a time."""
+    """The trace of a model under one calling convention."""
 
     def __init__(
-        self, model: nn.Module, adapters: Sequence[Adapter], convention: Convention, example: Example, port: Input
+        self, module: nn.Module, adapters: Sequence[Adapter], convention: Convention, example: Example, port: Input
     ) -> None:
-        self._model = model
+        self._module = module
         self._adapters = adapters
         self._convention = convention
         self._example = example
         self._port = port
         self._builder = Builder()
         self._input = self._builder.add_input("input", port)
-        self._tracer = Tracer(self._builder, example.n_steps, torch_layers.HANDLERS | torch_arithmetic.HANDLERS)
-        self._layers: dict[nn.Module, _Layer] = {}
-        # Of the batch that is running: its sample numbers, and each neuron module's spikes at the steps so far.
-        self._samples = torch.arange(0)
-        self._spikes_by_step: dict[nn.Module, list[Tensor]] = defaultdict(list)
+        self._timeline = Timeline(example.n_steps, len(example.values))
+        history = History(self._builder, self._input.source, is_still=not example.has_time_axis)
+        self._tracer = Tracer(self._builder, history, self._timeline, torch_layers.HANDLERS | torch_arithmetic.HANDLERS)
+        self._layers: list[Layer] = []
+        self._finished: set[str] = set()  # the modules that have returned
+        self._drops_softmax = False
 
-    def lower(self, classes: Sequence[str]) -> Lowered:
-        """Trace the whole example, and return the network, whose outputs are named by `classes`."""
-        spike_batches: dict[str, list[Array]] = defaultdict(list)
-        output_batches = []
-        for start in range(0, len(self._example.values), MAX_BATCH):
-            result = self._trace(self._example.values[start : start + MAX_BATCH])
-            if not self._layers:
-                known = ", ".join(library.name for library in LIBRARIES)
-                raise UnsupportedError(f"it has no neurons of a library that can be imported ({known})")
-            for name, batch_spikes in self._spikes_of_batch().items():
-                spike_batches[name].append(batch_spikes)
-            output_signal, output_values = self._read_output(result)
-            output_batches.append(output_values)
+    def lower(self) -> Lowered:
+        """Trace the example, and return the network."""
+        result = self._trace(self._example.values)
+        signal, readout, output = self._read_output(result)
+        activity = self._activity()
+        for layer in self._layers:
+            self._tracer.module_names.append(layer.name)
+            layer.connect()
+            self._tracer.module_names.pop()
+        net = self._network(self._builder.realise(signal).source, readout)
+        escapes = sorted(self._tracer.escapes)
+        observation = Observation(activity, output)
+        return Lowered(net, self._example, observation, self._observe, self._excite, self._drops_softmax, escapes)
 
-        builder = self._builder
-        output = builder.realise(output_signal).source
-        net = Network(builder.populations, builder.projections, output, steps=self._example.n_steps, classes=classes)
-        spikes = {name: np.concatenate(batches) for name, batches in spike_batches.items()}
-        return Lowered(net, spikes, np.concatenate(output_batches))
-
-    def explain(self, error: Exception) -> InputError:
+    def explain(self, error: Exception) -> _Failure:
         """Turn an error of `lower` into a sentence that names the module in which it arose."""
         name = self._tracer.module_name
-        module = dict(self._model.named_modules()).get(name, self._model)
+        if isinstance(error, RefusedValueError):
+            name = error.module_name
+            error = error.cause
+        module = dict(self._module.named_modules()).get(name, self._module)
         culprit = f"'{name}' ({type(module).__name__})"
         first_line, _, _ = str(error).strip().partition("\n")
         cause = first_line.rstrip(".")
         if isinstance(error, InputError):
-            return type(error)(f"{culprit} cannot be lowered exactly: {cause}.")
-        return InputError(f"The model fails on the example, in {culprit}: {cause}.")
-
-    def _trace(self, batch: Array) -> Any:
-        """Run the model on one batch, from rest and under the tracer. Return what the model returns."""
-        self._samples = torch.arange(len(batch))
-        self._spikes_by_step.clear()
-        if self._example.has_time_axis:
-            moments = moments_at(torch.arange(self._example.n_steps), self._samples[:, None])
+            explained = type(error)(f"{culprit} cannot be lowered exactly: {cause}.")
         else:
-            moments = moments_at(self._tracer.timeline.always, self._samples)
-        encoded = torch.tensor(self._port.encode(batch, integer=False))
+            explained = InputError(f"The model fails on the example, in {culprit}: {type(error).__name__}: {cause}.")
+            explained.__cause__ = error
+        is_refusal = isinstance(error, UnsupportedError) and not isinstance(error, LayoutError)
+        return _Failure(is_refusal, len(self._finished), explained)
+
+    def _observe(self, values: Array) -> Observation:
+        try:
+            _, _, output = self._read_output(self._trace(values))
+            return Observation(self._activity(), output)
+        except Exception as error:
+            raise self.explain(error).error from error
+
+    def _trace(self, values: Array) -> Tensor:
+        """Run a new copy of the model on one batch, from rest and under the tracer. Return its output."""
+        timeline = self._timeline
+        if self._example.has_time_axis:
+            moments = timeline.at(torch.arange(timeline.n_steps)[:, None]).T
+        else:
+            moments = timeline.at(timeline.always)
+        encoded = torch.tensor(self._port.encode(values, integer=False), dtype=torch.float64)
         self._tracer.write(encoded, Value(self._input, moments))
+        for layer in self._layers:
+            layer.outputs.clear()
 
-        for adapter in self._adapters:
-            adapter.reset(self._model)
-        with ExitStack() as hooks, torch.no_grad():
-            for name, module in self._model.named_modules():
-                hooks.enter_context(module.register_forward_pre_hook(partial(self._before_module, name or "model")))
-                hooks.enter_context(module.register_forward_hook(self._after_module))
+        model = evaluation_copy(self._module)
+        with _ready(model, self._adapters):
+            kept = _plain_tensors(model)
+            for name, module in model.named_modules():
+                self._watch(name or _ROOT, module, kept)
             with self._tracer:
-                return self._convention(self._model, encoded, self._example)
+                return self._convention(model, encoded, self._example)
 
-    def _before_module(self, name: str, module: nn.Module, args: tuple[Any, ...]) -> None:
-        self._tracer.module_names.append(name)
-        if self._owner_of(module):  # its adapter knows what happens inside
-            self._tracer.is_paused = True
+    def _watch(self, name: str, module: nn.Module, kept: dict[int, Tensor]) -> None:
+        """Wrap the module's `forward`. Unlike a hook, that also catches a model which calls `forward` directly."""
+        tracer = self._tracer
+        forward = module.forward
+        adapter = next((adapter for adapter in self._adapters if adapter.owns(module)), None)
 
-    def _after_module(self, module: nn.Module, args: tuple[Any, ...], result: Any) -> None:
-        if adapter := self._owner_of(module):
-            self._follow_neurons(adapter, module, self._tracer.read(args[0]), result)
-            self._tracer.is_paused = False
-        self._tracer.module_names.pop()
+        @wraps(forward)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if tracer.is_paused:
+                return forward(*args, **kwargs)
+            tracer.module_names.append(name)
+            if adapter is None:
+                result = forward(*args, **kwargs)
+            else:
+                if not args:  # the input is given by its name
+                    args = (kwargs.pop(next(iter(inspect.signature(forward).parameters))),)
+                layer = self._layer_for(name, module, adapter, args, kwargs)
+                result = adapter.call(module, partial(layer.follow, module, forward, kept), *args, **kwargs)
+            self._finished.add(tracer.module_names.pop())
+            return result
 
-    def _owner_of(self, module: nn.Module) -> Adapter | None:
-        """Return the adapter of a neuron module, or None for any other module."""
-        return next((adapter for adapter in self._adapters if adapter.owns(module)), None)
+        module.forward = watched
 
-    def _follow_neurons(self, adapter: Adapter, module: nn.Module, drive: Value, spikes: Tensor) -> None:
-        """Follow one call of a neuron module. Its first call adds its population to the network."""
-        if module not in self._layers:
-            lowered = adapter.lower(module, drive.signal.shape)
-            scaled_drive = self._builder.scale(drive.signal, lowered.input_gain)
-            emitted = self._builder.add(self._tracer.module_name, lowered.neurons, scaled_drive)
-            self._layers[module] = _Layer(drive.signal, emitted)
-        layer = self._layers[module]
-        if layer.drive is not drive.signal:
-            raise UnsupportedError("it serves more than one layer or takes feedback, so its state is shared")
+    def _layer_for(self, name: str, module: nn.Module, adapter: Adapter, args: Any, kwargs: Any) -> Layer:
+        """Return the layer that a call belongs to. A module whose state is passed in may serve several."""
+        layers = [layer for layer in self._layers if layer.name == name]
+        if layers:
+            with self._tracer.paused():
+                state = adapter.state_before(module, *args, **kwargs)
+                for layer in layers:
+                    if layer.is_continued_by(args[0], state):
+                        return layer
+                if self._tracer.is_tracked(state.get("voltage")) or not self._tracer.starts_at_first_step(args[0]):
+                    return layers[0]  # which will refuse the call
+        self._layers.append(Layer(name, module, adapter, self._tracer))
+        return self._layers[-1]
 
-        n_new_steps = len(spikes) if adapter.is_multi_step(module) else 1
-        moments = self._next_moments(module, drive.moments.reshape(n_new_steps, -1))
-        self._spikes_by_step[module] += list(spikes.reshape(*moments.shape, -1).clone())
-        self._tracer.write(spikes, Value(layer.spikes, moments))
+    def _excite(self, net: Network, silent: Collection[str]) -> Network:
+        for layer in self._layers:
+            if layer.parts[MAIN].source in silent:
+                net = layer.excite(net)
+        return net
 
-    def _next_moments(self, module: nn.Module, given: Tensor) -> Tensor:
-        """Return the moments of a neuron module's next steps, as (steps, samples).
+    def _activity(self) -> dict[str, Array]:
+        activity = {}
+        for layer in self._layers:
+            self._tracer.module_names.append(layer.name)
+            activity[layer.parts[MAIN].source] = layer.emitted()
+            self._tracer.module_names.pop()
+        return activity
 
-        `given` has the moments of the module's drive. Each must be the expected one, or that of a still input.
-        """
-        timeline = self._tracer.timeline
-        first_step = len(self._spikes_by_step[module])
-        stop_step = first_step + len(given)
-        expected = moments_at(torch.arange(first_step, stop_step)[:, None], self._samples)
-        if stop_step <= timeline.n_steps and given.shape == expected.shape:
-            still = moments_at(timeline.always, self._samples)
-            if ((given == expected) | (given == still)).all():
-                return expected
-        raise LayoutError(f"it is not given the {timeline.n_steps} steps in order")
-
-    def _spikes_of_batch(self) -> dict[str, Array]:
-        """Return each population's spikes in the batch that has just run, as (samples, steps, neurons)."""
-        spikes = {}
-        for module, by_step in self._spikes_by_step.items():
-            name = self._layers[module].spikes.name
-            if len(by_step) != self._example.n_steps:
-                raise LayoutError(f"'{name}' runs for {len(by_step)} steps, but steps is {self._example.n_steps}")
-            spikes[name] = torch.stack(by_step, dim=1).numpy() != 0
-        return spikes
-
-    def _read_output(self, result: Any) -> tuple[Signal, Array]:
-        """Return the signal that the model's `result` holds, and its values as (samples, steps, neurons)."""
-        if not self._tracer.is_tracked(result):
-            raise UnsupportedError(f"it must return one tensor that depends on its input, not {type(result).__name__}")
-        timeline = self._tracer.timeline
-        signal, moments = self._tracer.read(result)
+    def _read_output(self, result: Tensor) -> tuple[Signal, Readout, Array]:
+        """Return the signal that the model's `result` holds, its readout rule, and its values as in `Observation`."""
+        tracer = self._tracer
+        timeline = self._timeline
+        self._drops_softmax = result in tracer.logits
+        logits = tracer.logits.get(result, result)
+        tracer.raise_if_refused(logits)
+        if not self._layers:
+            known = ", ".join(library.name for library in LIBRARIES)
+            raise UnsupportedError(f"it has no neurons of a library that can be imported ({known})")
+        if not tracer.is_tracked(logits):
+            raise UnsupportedError("its output does not come from its input by way of torch")
+        logits = torch_arithmetic.with_neurons_last(tracer, logits)
+        signal, moments = tracer.read(logits)
 
         # The result may have its axes in any order. Sorting by moment gives (steps, samples).
-        order = moments.flatten().argsort()
-        moments = moments.flatten()[order].view(-1, len(self._samples))
-        is_mean = len(moments) == 1 and (time_of(moments) == timeline.mean).all()
-        has_each_sample = (sample_of(moments) == self._samples).all()
-        if not has_each_sample or not (is_mean or timeline.is_every_step(moments)):
-            raise LayoutError("it must return every step, or their sum or mean")
-        rows = result.reshape(-1, signal.size)[order]
-        values = rows.view(*moments.shape, -1).transpose(0, 1).numpy()
+        moments, order = moments.flatten().sort()
+        values = logits.reshape(-1, signal.size)[order].numpy()
+        every_step = timeline.at(torch.arange(timeline.n_steps)[:, None]).flatten()
+        if torch.equal(moments, every_step):
+            if self._drops_softmax:  # the sum of each step's softmax can give another answer
+                tracer.raise_if_refused(result)
+            return signal, "sum", values.reshape(timeline.n_steps, timeline.n_samples, -1).swapaxes(0, 1)
+
+        readouts: dict[int, Readout] = {timeline.mean: "sum", timeline.maximum: "max", timeline.n_steps - 1: "last"}
+        time = int(timeline.time_of(moments[0]))
+        if time not in readouts or not torch.equal(moments, timeline.at(time)):
+            raise LayoutError("it must return every step, the last step, or the sum, mean or maximum over all steps")
 
         # A sum or a mean of spikes needs no further population: the spikes themselves are the output.
         weight = signal.elementwise_weight
-        if is_mean and weight is not None and weight.size == 1 and weight.item() > 0 and not signal.bias.any():
-            unscaled = Signal(signal.name, signal.shape, (OneToOne(signal.source, ""),))
-            return unscaled, values / weight.item()
-        return signal, values
+        is_multiple = weight is not None and weight.size == 1 and weight.item() > 0 and not signal.bias.any()
+        if time == timeline.mean and is_multiple and not signal.terms[0].delay:
+            unscaled = replace(signal, terms=(OneToOne(signal.source, ""),))
+            return unscaled, "sum", values / signal.terms[0].weight.item()
+        return signal, readouts[time], values
+
+    def _network(self, output: str, readout: Readout) -> Network:
+        """Make a network of the populations on which `output` depends."""
+        builder = self._builder
+        needed = {output}
+        while sources := {each.source for each in builder.projections if each.target in needed} - needed:
+            needed |= sources
+        for layer in self._layers:
+            if layer.inexact_voltage in needed:
+                cause = UnsupportedError(
+                    "its voltage is used outside it, and is reset to a value, which a leaky integrator cannot copy. "
+                    "Use its spikes, or a neuron with no reset"
+                )
+                raise RefusedValueError(layer.name, cause)
+        populations = builder.inputs | {name: each for name, each in builder.neurons.items() if name in needed}
+        projections = [projection for projection in builder.projections if projection.target in needed]
+        return Network(populations, projections, output, steps=self._example.n_steps, readout=readout)
+
+
+def _plain_tensors(model: nn.Module) -> dict[int, Tensor]:
+    """Return the tensors that are neither parameters nor buffers, by their ids. State from a run may be among them."""
+    tensors = {}
+    for module in model.modules():
+        attributes = [value for name, value in vars(module).items() if name not in ("_parameters", "_buffers")]
+        tensors.update({id(leaf): leaf for leaf in tree_leaves(attributes) if isinstance(leaf, Tensor)})
+    return tensors

@@ -1,183 +1,102 @@
 """Watch a torch module run, and repeat what it does as operations on a `Builder`.
 
-A *signal* is one layer's values, as a linear function of what the network's populations emit. Error messages call it a
-layer. A *moment* is an integer that names a sample and a time. A time is one step, or stands for "the same at every
-step", or for a sum or a mean over steps. A *row* is all of a signal's values at one moment.
+A tensor that depends on the model's input is *tracked*, and has a twin of *tags* that say what each element is.
 
-A tensor that depends on the model's input is *tracked*. It has a twin, a tensor of integer *tags* with the same shape.
-An element's tag names its signal, its moment and its neuron.
-
-- An operation that only moves elements, such as `permute`, is applied to the tags too. So the tracer follows any way
-  of reshaping, repeating or looping over time.
+- An operation that only moves elements, such as `permute` or `cat`, is applied to the tags too. So the tracer follows
+  any way of reshaping, joining, repeating or looping over time.
 - An operation that computes, such as `conv2d`, has a *handler*. The handler reads the tags to learn which signal it is
-  given, and makes the signal of the result.
-- Any other operation on a tracked tensor is refused by name.
+  given, and makes the signal of the result. Or it does the same work with other operations, which are traced.
+- The result of any other operation is refused by name, if it ever reaches a neuron or the output.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from spikerig.models.importers.builder import Builder, Signal
+from spikerig.models.importers.history import History
 from spikerig.models.importers.moments import Timeline
-from spikerig.models.ir.projections import Projection
-from spikerig.support.arrays import MAX_NEURONS, Array, Shape
-from spikerig.support.errors import UnsupportedError
+from spikerig.models.importers.tags import CONSTANT, LayoutError, RefusedValueError, Tags, Value
+from spikerig.support.arrays import Array
+from spikerig.support.errors import InputError, UnsupportedError
 
 # Operations go by torch's names without their outer underscores, so "add" stands for `add`, `add_` and `__add__`.
 # These only move elements.
 _MOVES = {
-    "cat",
-    "chunk",
-    "clone",
-    "concat",
-    "contiguous",
-    "detach",
-    "expand",
-    "expand_as",
-    "flatten",
-    "getitem",
-    "movedim",
-    "permute",
-    "repeat",
-    "repeat_interleave",
-    "reshape",
-    "reshape_as",
-    "select",
-    "split",
-    "squeeze",
-    "stack",
-    "swapaxes",
-    "tile",
-    "transpose",
-    "unbind",
-    "unflatten",
-    "unsqueeze",
-    "view",
-    "view_as",
+    *("broadcast_to", "expand", "expand_as", "repeat", "repeat_interleave", "tile"),
+    *("cat", "concat", "concatenate", "hstack", "stack", "vstack"),
+    *("chunk", "getitem", "index_select", "narrow", "select", "split", "tensor_split", "unbind"),
+    *("clone", "contiguous", "data", "detach", "requires_grad"),
+    *("flatten", "ravel", "reshape", "reshape_as", "squeeze", "unflatten", "unsqueeze", "view", "view_as"),
+    *("flip", "moveaxis", "movedim", "permute", "roll", "swapaxes", "swapdims", "t", "T", "mT", "transpose"),
+    *("channel_shuffle", "pixel_shuffle", "pixel_unshuffle"),
 }
 # These change the type or the device.
-_CASTS = {"cpu", "double", "float", "to", "type_as"}
-# These return no tensor, but take values to where tags cannot follow.
-_ESCAPES = {"array", "bool", "float", "int", "item", "numpy", "setitem", "tolist"}
-# These make a new tensor from the shape or the type of a tracked one, and not from its values.
+_CASTS = {"as_tensor", "cpu", "double", "to", "type", "type_as"}
+# These take values out of torch, to where tags cannot follow.
+_ESCAPES = {"array", "float", "int", "item", "numpy", "tolist"}
+# These let the model take another path for another input.
+_DECISIONS = {"allclose", "bool", "equal", "index", "is_nonzero"}
+# These make a tensor from the shape or the type of a tracked one, and not from its values.
 _CONSTRUCTORS = {
-    "empty_like",
-    "full_like",
-    "new_empty",
-    "new_full",
-    "new_ones",
-    "new_tensor",
-    "new_zeros",
-    "ones_like",
-    "zeros_like",
+    *("empty_like", "full_like", "ones_like", "zeros_like"),
+    *("new_empty", "new_full", "new_ones", "new_zeros"),
+    *("fill", "zero"),
 }
 
-
-class LayoutError(UnsupportedError):
-    """Steps, samples or neurons are not where an operation needs them."""
-
-
-class Value(NamedTuple):
-    """What a tracked tensor holds: rows of one signal, each of which fills the tensor's last axes.
-
-    Attributes:
-        signal: The signal to which every row belongs.
-        moments: The moment of each row. Its shape is that of the tensor's leading axes.
-    """
-
-    signal: Signal
-    moments: Tensor
+# Takes the tracer and an operation's own arguments. Returns what the result holds, or a tracked tensor that equals it.
+Handler = Callable[..., Value | Tensor]
 
 
-# Takes the tracer and an operation's own arguments, and returns what the operation's result holds.
-Handler = Callable[..., Value]
-
-
-class Tracer(TorchFunctionMode):
+class Tracer(Tags, TorchFunctionMode):
     """A context manager inside which torch passes every operation to `__torch_function__`.
 
-    Its errors are clauses, such as "it combines different samples". The caller puts the module's name in front.
-
     Attributes:
-        builder: The network so far.
-        timeline: The numbers of the times that are not single steps, such as the mean over all steps.
         module_names: The stack of running modules, with the innermost last. The caller pushes and pops the names.
         is_paused: While this is set, torch runs unwatched.
+        escapes: The modules that have taken values out of torch.
+        scalings: For each signal that is another one times a factor, that other signal and the factor.
+        logits: For each result of a softmax over the last axis, its input.
     """
 
-    def __init__(self, builder: Builder, n_steps: int, handlers: Mapping[str, Handler]) -> None:
-        """Trace a run of `n_steps` into `builder`. `handlers` has the operations that compute, by name."""
-        super().__init__()
-        self.builder = builder
-        self.timeline = Timeline(n_steps)
+    def __init__(self, builder: Builder, history: History, timeline: Timeline, handlers: Mapping[str, Handler]) -> None:
+        """Trace a run into `builder`. `handlers` has the operations that compute, by name."""
+        Tags.__init__(self, builder, history, timeline)
+        TorchFunctionMode.__init__(self)
         self.module_names = ["model"]
         self.is_paused = False
+        self.escapes: set[str] = set()
+        self.scalings: dict[Signal, tuple[Signal, Array]] = {}
+        self.logits: Any = WeakTensorKeyDictionary()
         self._handlers = handlers
-        self._signals: list[Signal] = []  # a tag names its signal by the index here
-        self._results: dict[Any, Signal] = {}  # what `once` has returned
-        self._tags: Any = WeakTensorKeyDictionary()
 
     @property
     def module_name(self) -> str:
         """The name of the innermost module that is running. New signals are named after it."""
         return self.module_names[-1]
 
-    def is_tracked(self, x: object) -> bool:
-        """Tell whether `x` is a tensor that depends on the input."""
-        return isinstance(x, Tensor) and x in self._tags
-
-    def write(self, x: Tensor, value: Value) -> None:
-        """Tag the tensor `x` as holding `value`."""
-        if value.signal not in self._signals:
-            self._signals.append(value.signal)
-        # A tag is (signal * n_moments + moment) * MAX_NEURONS + neuron. The part in brackets identifies the row.
-        row_ids = self._signals.index(value.signal) * self.timeline.n_moments + value.moments
-        tags = row_ids.reshape(-1, 1) * MAX_NEURONS + torch.arange(value.signal.size)
-        self._tags[x] = tags.view(x.shape)
-
-    def read(self, x: Tensor) -> Value:
-        """Return what the tensor `x` holds. The signal takes the shape of the last axes of `x`."""
-        if not self.is_tracked(x):
-            raise UnsupportedError("its input does not come from the model's input")
-        neurons = self._tags[x] % MAX_NEURONS
-        row_ids = self._tags[x] // MAX_NEURONS
-        moments = row_ids % self.timeline.n_moments
-        signal_indices = (row_ids // self.timeline.n_moments).unique()
-        signal = self._signals[int(signal_indices[0])]
-        row_shape = _row_shape(tuple(x.shape), signal)
-        if row_shape is None or len(signal_indices) > 1:
-            raise LayoutError("it takes a slice or a concatenation of layers")
-
-        neurons = neurons.reshape(-1, signal.size)
-        moments = moments.reshape(-1, signal.size)
-        if (neurons != torch.arange(signal.size)).any() or (moments != moments[:, :1]).any():
-            raise LayoutError("its input's neurons are reordered, or mixed with steps or samples")
-        leading_shape = x.shape[: x.ndim - len(row_shape)]
-        return Value(self._reshaped(signal, row_shape or (1,)), moments[:, 0].clone().view(leading_shape))
-
-    def read_last_axes(self, x: Tensor, n_axes: int) -> Value:
-        """Return what the tensor `x` holds, for an operation that works on exactly its last `n_axes` axes."""
-        signal, moments = self.read(x)
-        row_shape = tuple(x.shape[-n_axes:])
-        if math.prod(row_shape) != signal.size:
-            raise LayoutError(
-                f"it works on the last {n_axes} axes of {tuple(x.shape)}, but a layer there has {signal.size} neurons"
-            )
-        return Value(self._reshaped(signal, row_shape), moments.reshape(x.shape[:-n_axes]))
+    @contextmanager
+    def paused(self, is_paused: bool = True) -> Iterator[None]:
+        """Let torch run unwatched inside, or with False, watch it again."""
+        before = self.is_paused
+        self.is_paused = is_paused
+        try:
+            yield
+        finally:
+            self.is_paused = before
 
     def constant(self, x: Any) -> Array:
         """Return a number or a tensor as an array, and refuse one that depends on the input."""
         if self.is_tracked(x):
+            self.raise_if_refused(x)
             raise UnsupportedError("a weight or a divisor depends on the input")
         return np.asarray(x.detach().numpy() if isinstance(x, Tensor) else x, float)
 
@@ -187,100 +106,145 @@ class Tracer(TorchFunctionMode):
         row_shift = self._constant_row(shift, value.signal)
         if row_shift.any() and self.timeline.has_partial_sum(value.moments):
             raise UnsupportedError("a constant is added to a sum over only some of the steps")
-        return Value(self.once(self.builder.scale, value.signal, row_factor, row_shift), value.moments)
+        scaled = self.once(self.builder.scale, value.signal, row_factor, row_shift)
+        if scaled is not value.signal and not row_shift.any():
+            self.scalings[scaled] = (value.signal, row_factor)
+        return Value(scaled, value.moments)
 
     def require_single_steps(self, value: Value) -> None:
         """Refuse a sum or a mean over steps. A network works step by step, so only linear operations can follow one."""
-        if self.timeline.has_sum(value.moments):
+        if self.timeline.is_reduced(value.moments):
             raise UnsupportedError("only linear operations can follow a sum over the steps")
 
-    def once(self, operation: Callable[..., Signal], *arguments: Any) -> Signal:
-        """Return `operation(*arguments)`, and call it only the first time.
+    def require_no_maximum(self, value: Value) -> Value:
+        """Return `value`, but refuse a maximum over steps, which only the readout rule can take."""
+        if (self.timeline.time_of(value.moments) == self.timeline.maximum).any():
+            raise UnsupportedError("nothing can be computed from a maximum over the steps: return the maximum itself")
+        return value
 
-        A module repeats its operations for every step and batch, but the network needs each of them once.
-        """
-        key = (operation, _fingerprint(arguments))
-        if key not in self._results:
-            self._results[key] = operation(*arguments)
-        return self._results[key]
+    def read_last_axes(self, x: Tensor, n_axes: int) -> Value:
+        """Return what the tensor `x` holds, for a layer that works on exactly its last `n_axes` axes."""
+        return self.require_no_maximum(self.read(x, tuple(x.shape[-n_axes:])))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Run one operation in torch's place, and tag its result."""
         kwargs = kwargs or {}
-        arguments = tree_leaves((args, kwargs))
-        if self.is_paused or not any(self.is_tracked(argument) for argument in arguments):
+        if self.is_paused:
+            return func(*args, **kwargs)
+        tracked = [argument for argument in tree_leaves((args, kwargs)) if self.is_tracked(argument)]
+        if not tracked:
             return func(*args, **kwargs)
 
         full_name = getattr(func, "__name__", str(func))
-        name = full_name.strip("_")
-        is_cast = name in _CASTS and full_name != "__float__"  # float(x) is an escape, and x.float() is a cast
-        if is_cast and not _asks_for_integers(arguments):
-            return args[0]  # the whole trace stays in float64 on the CPU
-
+        name = func.__self__.__name__ if full_name == "__get__" else full_name.strip("_")
         if name in self._handlers:
-            value = self._handlers[name](self, *args, **kwargs)  # first, since the operation may work in place
-            result = func(*args, **kwargs)
-            self.write(result, value)
-            return result
-
+            return self._compute(name, func, args, kwargs)
         if name in _MOVES:
-            tag_args, tag_kwargs = tree_map_only(Tensor, self._twin, (args, kwargs))
-            result = func(*args, **kwargs)
-            tags = func(*tag_args, **tag_kwargs)
-            self._tags.update(zip(tree_leaves(result), tree_leaves(tags), strict=True))
-            return result
+            return self._move(func, args, kwargs)
+        if name in ("setitem", "copy"):
+            return self._assign(func, args, kwargs)
+        if full_name == "float" or name in _CASTS:
+            return self._cast(func, args, kwargs)
+        if name in _DECISIONS and full_name != "bool":
+            raise UnsupportedError("it decides what to do from the values of its input, which a network cannot")
 
-        # What is left may ask about a tensor, such as for its shape, but must not use its values.
         result = func(*args, **kwargs)
-        makes_tensor = any(isinstance(leaf, Tensor) for leaf in tree_leaves(result))
-        if name in _ESCAPES or (makes_tensor and name not in _CONSTRUCTORS):
-            raise UnsupportedError(f"the operation '{name}' has no exact form in spiking neurons")
+        if name in _CONSTRUCTORS:
+            self.twins.pop(result, None)
+        elif name in _ESCAPES and not isinstance(result, Tensor):
+            self.escapes.add(self.module_name)
+        elif any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):  # and not a shape, say
+            self._refuse_result(result, self._refusal(name, tracked))
+        if name in ("softmax", "log_softmax") and kwargs.get("dim", args[-1]) in (-1, result.ndim - 1):
+            self.logits[result] = tracked[0]
         return result
 
-    def _reshaped(self, signal: Signal, shape: Shape) -> Signal:
-        return self.once(self.builder.reshape, signal, shape)
+    def _compute(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        """Run an operation that has a handler. The handler goes first, since the operation may work in place."""
+        meaning: Value | Tensor | RefusedValueError
+        try:
+            meaning = self._handlers[name](self, *args, **kwargs)
+        except RefusedValueError as refusal:
+            meaning = refusal
+        except InputError as error:
+            meaning = RefusedValueError(self.module_name, error)
+        except (TypeError, ValueError, IndexError, RuntimeError) as error:
+            # If the mistake is the model's own, torch raises it below, in its own words.
+            cause = LayoutError(f"'{name}' cannot be followed with these arguments ({error})")
+            meaning = RefusedValueError(self.module_name, cause)
+
+        result = func(*args, **kwargs)
+        if isinstance(meaning, RefusedValueError):
+            self._refuse_result(result, meaning)
+            return result
+        values, *indices = tree_leaves(result)
+        if isinstance(meaning, Tensor):
+            self.twins[values] = self.twin(meaning).view(values.shape)
+        elif meaning.moments.numel() * meaning.signal.size == values.numel():
+            self.write(values, meaning)
+        else:
+            self.refuse(values, RefusedValueError(self.module_name, LayoutError("it broadcasts a layer")))
+        if indices:
+            self._refuse_result(indices, self._refusal(f"arg{name}", []))
+        return result
+
+    def _move(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        if func is Tensor.__getitem__ and any(self.is_tracked(index) for index in tree_leaves(args[1:])):
+            self._refuse_result(result, self._refusal("indexing by activity", []))
+        elif func is not Tensor.requires_grad_:
+            tag_args, tag_kwargs = tree_map_only(Tensor, self._twin_or_index, (args, kwargs))
+            tags = func(*tag_args, **tag_kwargs)
+            for tensor, twin in zip(tree_leaves(result), tree_leaves(tags), strict=True):
+                if twin.numel() and twin.max() != CONSTANT:  # a part of a tensor may be all constants
+                    self.twins[tensor] = twin
+        return result
+
+    def _assign(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Follow `target[index] = source` or `target.copy_(source)`."""
+        result = func(*args, **kwargs)
+        target, index, source = args if func is Tensor.__setitem__ else (args[0], ..., args[1])
+        if any(self.is_tracked(part) for part in tree_leaves(index)):
+            self._refuse_result(target, self._refusal("indexing by activity", []))
+        else:
+            tags = self.twin(target)
+            tags[index] = self.twin(source).clone() if isinstance(source, Tensor) else CONSTANT
+            self.twins[target] = tags
+        return result
+
+    def _cast(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        if isinstance(result, Tensor) and self.is_tracked(args[0]):
+            if result.is_floating_point():
+                self.twins[result] = self.twins[args[0]]
+            else:
+                self._refuse_result(result, self._refusal("conversion to integers", [args[0]]))
+        return result
+
+    def _refusal(self, name: str, operands: list[Tensor]) -> RefusedValueError:
+        """Refuse the operation `name`, unless an operand was refused already. The first cause is the true one."""
+        try:
+            for operand in operands:
+                self.raise_if_refused(operand)
+        except RefusedValueError as earlier:
+            return earlier
+        cause = UnsupportedError(f"the operation '{name}' has no exact form in a network's neurons and projections")
+        return RefusedValueError(self.module_name, cause)
+
+    def _refuse_result(self, result: Any, refusal: RefusedValueError) -> None:
+        for leaf in tree_leaves(result):
+            if isinstance(leaf, Tensor):
+                self.refuse(leaf, refusal)
 
     def _constant_row(self, x: Any, signal: Signal) -> Array:
         """Return the part of a constant that applies to one row of `signal`. Every row must get the same part."""
         constant = self.constant(x)
         parts = constant.reshape(-1, *constant.shape[-len(signal.shape) :])
-        if (parts != parts[0]).any():
-            raise UnsupportedError("a constant differs from one step or sample to another")
-        return np.asarray(parts[0])
+        if not np.allclose(parts, parts[0], rtol=1e-12, atol=0):
+            raise UnsupportedError("a constant differs from one step or sample to another, as noise does")
+        row = np.asarray(parts[0])
+        return np.asarray(row.flat[0]) if (row == row.flat[0]).all() else row
 
-    def _twin(self, x: Tensor) -> Tensor:
-        """Return what stands for the argument `x` when an operation is applied to tags."""
-        if self.is_tracked(x):
-            tags: Tensor = self._tags[x].clone(memory_format=torch.contiguous_format)
-            return tags
-        if x.is_floating_point():
-            raise UnsupportedError("it joins a constant tensor to the activity")
-        return x  # indices apply to the tags as they are
-
-
-def _row_shape(tensor_shape: Shape, signal: Signal) -> Shape | None:
-    """Return the last axes of a tensor that hold one row of `signal`, or None if no axes have its size.
-
-    Axes of length 1 leave a choice: in a tensor of (4, 1, 10), both (10,) and (1, 10) hold 10 values. The signal's
-    shape is preferred, and then the shortest. The empty shape, which holds a single value, comes last.
-    """
-    endings = [tensor_shape[-n_axes:] for n_axes in range(1, len(tensor_shape) + 1)]
-    fitting = [shape for shape in [*endings, ()] if math.prod(shape) == signal.size]
-    if signal.shape in fitting:
-        return signal.shape
-    return fitting[0] if fitting else None
-
-
-def _asks_for_integers(arguments: list[Any]) -> bool:
-    return any(isinstance(argument, torch.dtype) and not argument.is_floating_point for argument in arguments)
-
-
-def _fingerprint(argument: Any) -> Any:
-    """Return something hashable that is equal for equal arguments. A signal is equal only to itself."""
-    if isinstance(argument, list | tuple):
-        return tuple(_fingerprint(item) for item in argument)
-    if isinstance(argument, np.ndarray):
-        return argument.shape, hash(argument.tobytes())
-    if isinstance(argument, Projection):
-        return _fingerprint(list(vars(argument).values()))
-    return argument
+    def _twin_or_index(self, x: Tensor) -> Tensor:
+        """Return what stands for the argument `x` when an operation is applied to tags. Indices stay as they are."""
+        return self.twin(x) if self.is_tracked(x) or x.is_floating_point() else x

@@ -1,5 +1,7 @@
 """A torch library of spiking neurons joins `from_torch` by an adapter alone."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,9 +9,10 @@ from spikingjelly.activation_based import neuron
 from torch import nn
 
 import spikerig
-from spikerig import LIF, UnsupportedError
+from spikerig import UnsupportedError
 from spikerig.models.importers import adapters
-from spikerig.models.importers.adapters import Adapter, Library, LoweredNeurons
+from spikerig.models.importers.adapters import Adapter, Library
+from spikerig.models.importers.circuits import Equations
 
 
 class ToyNeuron(nn.Module):
@@ -34,8 +37,8 @@ class ToyAdapter(Adapter):
         for module in filter(self.owns, model.modules()):
             module.voltage = 0.0
 
-    def lower(self, module, shape):
-        return LoweredNeurons(LIF(shape, threshold=0.1, voltage_decay=0.75), input_gain=0.25)
+    def equations(self, module):
+        return Equations(threshold=0.1, voltage_decay=0.75, input_gain=0.25)
 
 
 @pytest.fixture
@@ -54,7 +57,7 @@ TOY = Library("Toy", "torch", ToyAdapter)  # this file stands in for a package, 
 def test_a_toy_adapter_imports_a_toy_neuron(last, libraries):
     libraries.append(TOY)
     model = nn.Sequential(nn.Linear(5, 8), ToyNeuron(), nn.Linear(8, 6), last()).double()
-    example, fresh = torch.rand(2, 6, 12, 5).double()  # more samples than are traced at once, so it needs a reset
+    example, fresh = torch.rand(2, 6, 12, 5).double()
     expected = torch.stack([model(frame) for frame in fresh.unbind(1)], 1).detach().numpy()
     net = spikerig.from_torch(model, example)  # the model now holds voltages that belong to an autograd graph
     assert 0 < expected.mean() < 1
@@ -68,8 +71,8 @@ def test_without_its_adapter_the_toy_neuron_is_refused_by_name():
 
 def test_an_adapter_that_is_wrong_is_caught_on_the_example(libraries):
     class ForgetsTheGain(ToyAdapter):
-        def lower(self, module, shape):
-            return super().lower(module, shape)._replace(input_gain=1)
+        def equations(self, module):
+            return replace(super().equations(module), input_gain=1)
 
     libraries.append(TOY._replace(load_adapter=ForgetsTheGain))
     with pytest.raises(UnsupportedError, match="first differs"):

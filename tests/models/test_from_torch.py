@@ -156,7 +156,8 @@ def test_max_pooling_of_currents_survives_quantising():
 
 
 class OwnNeuron(neuron.LIFNode):
-    pass
+    def single_step_forward(self, x):
+        return super().single_step_forward(2 * x)
 
 
 class Sign(nn.Module):
@@ -169,12 +170,11 @@ class Sign(nn.Module):
     [
         (OwnNeuron(), r"'2' \(OwnNeuron\)"),
         (neuron.QIFNode(), r"'2' \(QIFNode\)"),
-        (neuron.IFNode(float("inf")), "threshold is infinite"),
         (nn.GELU(), r"'2' \(GELU\).*'gelu'"),
         (Sign(), r"'2' \(Sign\).*'gt'"),
         (nn.LayerNorm(4), r"'2' \(LayerNorm\)"),
         (nn.BatchNorm1d(4, track_running_stats=False), "each batch's own statistics"),
-        (layer.LinearRecurrentContainer(neuron.IFNode(), 4, 4), "LinearRecurrentContainer"),
+        (layer.SynapseFilter(), "not a linear filter"),
     ],
 )
 def test_what_cannot_be_lowered_is_refused_by_name(part, cause):

@@ -1,0 +1,156 @@
+"""The equations that the libraries' neurons share, and the populations of ours that compute them exactly.
+
+Most neurons are one population. The rest are a *circuit*: a few populations of the same shape, called *parts*, which
+are linked one to one. The *drive* is the weighted input that the neurons take.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from spikerig.models.neurons import LIF, Integrator, Neuron
+from spikerig.support.arrays import Array, Shape
+from spikerig.support.errors import UnsupportedError
+
+MAIN = ""  # the part that is named after the module, and emits the module's output
+VOLTAGE = ".voltage"
+_STILL_OVER = ".still_over"
+
+Reset = Literal["value", "value and pause", "subtract", "subtract late", "subtract and test", "none"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Equations:
+    """What a neuron module does in one step. Each number may be an array that broadcasts to the neurons' shape.
+
+        current = current_decay * current + input_gain * input
+        voltage = rest + voltage_decay * (voltage - rest) + current
+        spike   = voltage > threshold, or >= if inclusive
+
+    Attributes:
+        threshold: None for neurons that never fire, and whose output is their voltage.
+        output_gain: The height of a spike.
+        reset: What follows a spike.
+            "value" sets the voltage to `reset_voltage`. "value and pause" also holds it there in the next step.
+            "subtract" takes the threshold off at once. "subtract late" does so in the next step, after the decay.
+            "subtract and test" takes it off at once. If the voltage is still over the threshold, the next step's test
+            needs twice the threshold.
+    """
+
+    threshold: Array | float | None
+    voltage_decay: Array | float = 1.0
+    current_decay: Array | float = 0.0
+    input_gain: Array | float = 1.0
+    output_gain: Array | float = 1.0
+    rest: Array | float = 0.0
+    reset: Reset = "value"
+    reset_voltage: Array | float = 0.0
+    inclusive: bool = False
+
+
+class Link(NamedTuple):
+    """A one-to-one projection between two parts."""
+
+    source: str
+    target: str
+    weight: Array | float = 1.0
+    delay: int = 0
+
+
+class Circuit(NamedTuple):
+    """Populations that behave as a neuron module. The network keeps only those that its output depends on.
+
+    Attributes:
+        parts: The populations, by what is added to the module's name.
+        driven: The parts that take the drive.
+        links: The projections among the parts.
+        voltage: The part that emits the voltage above rest.
+        voltage_resets: Further links into that part, which are needed if the neurons can fire. None means that
+            there is no exact form for them.
+    """
+
+    parts: Mapping[str, Neuron]
+    driven: Sequence[str]
+    links: Sequence[Link] = ()
+    voltage: str = VOLTAGE
+    voltage_resets: Sequence[Link] | None = ()
+
+
+def circuit_for(equations: Equations, shape: Shape, start_voltage: Array | float) -> Circuit:
+    """Return populations of this `shape` that follow `equations`. Ours rest at zero, so their voltages are shifted."""
+    voltage_decay = equations.voltage_decay
+    current_decay = equations.current_decay
+    for decay in (voltage_decay, current_decay):
+        if np.any(np.less(decay, 0)) or np.any(np.greater(decay, 1)):
+            raise UnsupportedError("a decay is outside 0 to 1, as when a time constant is shorter than a step")
+    start = np.subtract(start_voltage, equations.rest)
+    if equations.threshold is not None and equations.reset == "subtract late":
+        start = _after_first_reset(start, equations.threshold, voltage_decay)
+    membrane = Integrator(shape, voltage_decay=voltage_decay, current_decay=current_decay, start_voltage=start)
+    if equations.threshold is None:
+        return Circuit({MAIN: membrane}, [MAIN], voltage=MAIN)
+
+    threshold = np.subtract(equations.threshold, equations.rest)
+    if np.isposinf(threshold).all():
+        silent = LIF(shape, voltage_decay=0)
+        return Circuit({MAIN: silent, VOLTAGE: membrane}, [VOLTAGE])
+    comparator = LIF(shape, voltage_decay=0, threshold=threshold, inclusive=equations.inclusive)
+    if equations.reset == "none":
+        return Circuit({MAIN: comparator, VOLTAGE: membrane}, [VOLTAGE], [Link(VOLTAGE, MAIN)])
+
+    subtracts = equations.reset.startswith("subtract")
+    if subtracts and np.any(equations.rest):
+        raise UnsupportedError("it subtracts its threshold, and rests at a voltage other than zero")
+    if equations.reset == "subtract and test":
+        return _with_second_test(equations, membrane, comparator)
+    neurons = LIF(
+        shape,
+        threshold=threshold,
+        voltage_decay=voltage_decay,
+        current_decay=current_decay,
+        reset="subtract" if subtracts else "value",
+        reset_voltage=0 if subtracts else np.subtract(equations.reset_voltage, equations.rest),
+        reset_delay=equations.reset == "subtract late",
+        refractory=int(equations.reset == "value and pause"),
+        inclusive=equations.inclusive,
+        start_voltage=start,
+    )
+    resets = _subtraction(equations, VOLTAGE, -threshold, delay=int(neurons.reset_delay)) if subtracts else None
+    return Circuit({MAIN: neurons, VOLTAGE: membrane}, [MAIN, VOLTAGE], voltage_resets=resets)
+
+
+def _after_first_reset(start: Array, threshold: Array | float, decay: Array | float) -> Array:
+    """A late reset also hits neurons that start above their threshold. Return a start that has the same effect."""
+    starts_over = start > threshold
+    if (starts_over & np.equal(decay, 0)).any():
+        raise UnsupportedError("it starts above its threshold, so it is reset before it has fired")
+    return np.asarray(start - np.where(starts_over, threshold, 0) / np.where(starts_over, decay, 1))
+
+
+def _subtraction(equations: Equations, target: str, amount: Array, delay: int) -> list[Link]:
+    """Link the spikes to `target` so that each adds `amount` to its voltage once, though they pass its current."""
+    links = [Link(MAIN, target, amount, delay)]
+    if np.any(equations.current_decay):
+        links.append(Link(MAIN, target, -amount * equations.current_decay, delay + 1))
+    return links
+
+
+def _with_second_test(equations: Equations, membrane: Integrator, comparator: LIF) -> Circuit:
+    """Build "subtract and test" from the voltage before its reset, and two comparisons with the threshold."""
+    threshold = np.asarray(comparator.threshold)
+    if (membrane.start_voltage > threshold).any():
+        raise UnsupportedError("it starts above its threshold, so it is reset before it has fired")
+    charge = ".charge"
+    links = [
+        *_subtraction(equations, charge, -threshold * equations.voltage_decay, delay=1),
+        Link(charge, MAIN),
+        Link(_STILL_OVER, MAIN, -threshold, delay=1),
+        Link(charge, _STILL_OVER),
+        Link(MAIN, _STILL_OVER, -threshold),
+    ]
+    parts = {MAIN: comparator, charge: membrane, _STILL_OVER: comparator, VOLTAGE: membrane}
+    return Circuit(parts, [charge, VOLTAGE], links, voltage_resets=_subtraction(equations, VOLTAGE, -threshold, 0))
