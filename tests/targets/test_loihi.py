@@ -98,8 +98,9 @@ def test_groups_delays_and_a_readout_run_through_the_adapters(loihi):
     assert_as_the_reference(net, networks.spikes(net, 2, 12), loihi)
 
 
-def test_a_reset_by_subtraction_runs_through_the_adapters(loihi):
-    net = side_by_side({"out": LIF(4, threshold=19_200, reset="subtract")})
+def test_groups_that_reset_by_subtraction_run_through_the_adapters(loihi):
+    out = LIF(4, threshold=19_200, reset="subtract", reset_delay=True, voltage_decay=[1, 0.75, 0.75, 1])
+    net = side_by_side({"out": out})
     assert_as_the_reference(net, networks.spikes(net, 2, 8), loihi)
 
 
