@@ -60,7 +60,10 @@ class TermSizes:
         population = self._net.neurons[name]
         emitted = self._expected.activity[name]
         values = np.abs(self._expected.voltages[name] if population.emits_spikes else emitted)
-        sizes = population.term_sizes(values, self._drive(name), emitted)
+        drive = self._drive(name)
+        # A peer may deliver a start voltage as input, as NEST does. Its rounding error then outlives a reset.
+        drive[:, 0] += np.abs(population.parameters.get("start_voltage", 0))
+        sizes = population.term_sizes(values, drive, emitted)
         if not population.emits_spikes and self._net.is_recurrent(self._component(name)):
             sizes = np.maximum.accumulate(sizes, axis=1)  # in a cycle, earlier rounding errors stay in the value
         # Through many layers, the terms of terms grow far faster than any real error does.

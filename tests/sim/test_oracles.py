@@ -117,6 +117,13 @@ def test_one_wrong_delay_is_traced_to_its_population(integer):
     assert (result.first_mismatch.neuron, result.diagnosis.at_fault) == (0, ["h"])
 
 
+def test_what_nest_keeps_of_a_start_voltage_after_a_reset_is_no_mismatch(needs):
+    starts = np.linspace(1.1, 1.9, 20)
+    neurons = LIF(20, current_decay=0.37, start_voltage=starts)
+    net = Network({"in": Input(1), "h": neurons}, [Dense("in", "h", np.ones((20, 1)))], "h")
+    assert spikerig.conform(net, np.zeros((1, 6, 1)), needs("nest"), voltages=True).conforms
+
+
 def test_a_backend_that_has_not_declared_a_part_declines_its_cases_by_name():
     class Older(spikerig.Backend):
         name = "older"
