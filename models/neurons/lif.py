@@ -46,6 +46,7 @@ from spikerig.support.arrays import Array, Parameter, as_count
 from spikerig.support.errors import InputError
 
 MAX_REFRACTORY = 2**16  # in steps
+_LARGEST_SUBTRACTION = 2**21 - 2 * ACTIVATION_UNIT  # stock Lava subtracts less than 2**21, even after rounding
 _TIE_TOLERANCE = 1e-9  # a threshold that is this near to a multiple of 64, relatively, is taken to equal it
 _LEAST_SCALE = 0.1  # a neuron's error is measured against at least this share of its population's usual drive
 
@@ -190,7 +191,7 @@ class LIFForm(IntegerForm[LIF]):
             shared = BIAS_MAX // 2  # a rewrite adds the threshold or the start to the voltage's bias
             return {"threshold": shared, "start_voltage": shared, "voltage_bias": shared, "current_bias": half}
         return {
-            "threshold": half,
+            "threshold": _LARGEST_SUBTRACTION if self.neurons.reset == "subtract" else half,
             "reset_voltage": half,
             "start_voltage": half,
             "voltage_bias": BIAS_MAX,

@@ -12,7 +12,7 @@ common divisor, if they are all small multiples of one number.
 1. `_gain_for_weights` keeps the gain low enough for even the outlying weights to fit at the largest exponent.
 2. `_first_gain` raises the gain a little, so that the chip can hold the threshold exactly.
 3. `_aligned`, `_round_neurons` and `_round_weights` repeat at ever lower gains, until the worst-case sum fits.
-4. `_refined` shifts weights of fewer than 8 bits left, which gives the neurons' parameters more precision.
+4. `_most_refinement` lets weights of fewer than 8 bits shift left, which makes the neurons' parameters more precise.
 """
 
 from __future__ import annotations

@@ -61,10 +61,12 @@ class Samples:
 
     @property
     def n_samples(self) -> int:
+        """The number of samples."""
         return len(next(iter(self.inputs.values())))
 
     @property
     def n_steps(self) -> int:
+        """The length of each sample."""
         return int(next(iter(self.inputs.values())).shape[1])
 
     def split(self, net: Network) -> Parts:

@@ -109,7 +109,7 @@ RESETS = {
     "at once": subtracting(voltage_decay=0.7, threshold=0.5),
     "inclusive": subtracting(inclusive=True),
     "from a start": subtracting(reset_delay=True, start_voltage=0.8),
-    "with a decay and a threshold for each neuron": subtracting(voltage_decay=DECAYS, threshold=2 * DECAYS),
+    "with a decay and a threshold for each neuron": subtracting(voltage_decay=DECAYS, threshold=DECAYS),
     "with a current": subtracting(current_decay=0.6, threshold=2, reset_delay=True),
     "with a current, at once": subtracting(current_decay=0.6, voltage_decay=0.7),
     "with no leak": subtracting(voltage_decay=1, inclusive=True),
@@ -126,7 +126,7 @@ def test_a_reset_takes_a_stock_form_with_the_same_spikes(case, way):
     net = RESETS[case]
     on_chip = WAYS[way](net)
     assert not plan.obstacles(on_chip)
-    assert output(net).sum() > 500
+    assert output(net).sum() > 1000
     assert output(on_chip).sum() == pytest.approx(output(net).sum(), rel=0.01)
     assert error(net, on_chip) < 0.12
 
@@ -138,7 +138,7 @@ def test_a_late_reset_becomes_an_inhibition_that_equals_the_threshold(chip, bits
     feedback = [projection for projection in on_chip.projections if projection.source == "h"]
     assert on_chip["h"].reset == "value"
     assert {projection.delay for projection in feedback} == {1}
-    assert sum(int(each.weight) << each.exponent for each in feedback) == -on_chip["h"].threshold
+    assert sum(each.weight.item() << each.exponent for each in feedback) == -on_chip["h"].threshold
 
 
 def test_subtraction_stays_where_its_rewrite_would_ruin_the_gain():
@@ -151,6 +151,10 @@ def test_subtraction_stays_where_its_rewrite_would_ruin_the_gain():
 def test_subtraction_keeps_its_ties(inclusive):
     net = layer(LIF(30, reset="subtract", inclusive=inclusive), np.rint(WEIGHTS * 8) / 8)
     assert np.array_equal(output(spikerig.quantize(net)), output(net))
+
+
+def test_tiny_weights_leave_the_threshold_small_enough_for_lava_to_subtract():
+    assert not plan.obstacles(spikerig.quantize(layer(LIF(30, reset="subtract"), np.abs(WEIGHTS) / 100)))
 
 
 def test_a_start_and_a_reset_that_are_equal_shift_to_zero():
