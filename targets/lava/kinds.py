@@ -11,6 +11,7 @@ that in `_MAPPINGS`.
 from __future__ import annotations
 
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -29,7 +30,7 @@ from spikerig.support.arrays import Array
 from spikerig.support.errors import UnsupportedError
 from spikerig.targets.lava import resets
 from spikerig.targets.lava.layout import for_each_neuron, lava_shape
-from spikerig.targets.lava.mapping import NeuronMapping
+from spikerig.targets.lava.mapping import Membrane, NeuronMapping
 
 Leaky = TypeVar("Leaky", LIF, Integrator)
 
@@ -214,10 +215,14 @@ class _LifMapping(_LeakyMapping[LIF]):
         return np.asarray(lif.reset_voltage)
 
     @property
-    def needs_gate(self) -> bool:
+    def membrane(self) -> Membrane | None:
         lif = self.neurons
         is_plain = not (self._subtracts or lif.reset_voltage.any() or lif.current_decay.any())
-        return self.net.integer and lif.refractory == 1 and is_plain and bool((lif.threshold >= 0).all())
+        if not (self.net.integer and lif.refractory == 1 and is_plain and (lif.threshold >= 0).all()):
+            return None
+        drive = drive_bounds(lif.shape, self.net.incoming[self.name], self.net.ranges)
+        least_input = drive.low + lif.current_bias + lif.voltage_bias
+        return Membrane(replace(lif, refractory=0), kick=max(float((lif.threshold - least_input).max()), 0))
 
     @property
     def loihi2_feature(self) -> str | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,13 @@ from spikerig.models.neurons import Neuron
 from spikerig.support.arrays import Array
 
 Kind = TypeVar("Kind", bound=Neuron)
+
+
+class Membrane(NamedTuple):
+    """Refractory neurons without that period. Any input above `kick` fires them from zero, whatever else arrives."""
+
+    neurons: Neuron
+    kick: float
 
 
 @dataclass(frozen=True)
@@ -63,9 +70,9 @@ class NeuronMapping(ABC, Generic[Kind]):
         return np.zeros(())
 
     @property
-    def needs_gate(self) -> bool:
-        """Whether the neurons have a refractory period that Lava lacks, and that the module `refractory` rewrites."""
-        return False
+    def membrane(self) -> Membrane | None:
+        """The neurons without their refractory period, if Lava lacks it and the module `refractory` can supply it."""
+        return None
 
     @property
     def loihi2_feature(self) -> str | None:

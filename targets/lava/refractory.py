@@ -19,7 +19,6 @@ import numpy as np
 from spikerig.models import chips
 from spikerig.models.ir.network import Network
 from spikerig.models.ir.projections import OneToOne, Projection
-from spikerig.models.ir.ranges import drive_bounds
 from spikerig.models.neurons import LIF
 from spikerig.support.errors import InputError
 from spikerig.targets.lava.kinds import map_neurons, unmapped
@@ -39,18 +38,20 @@ def without_refractory_periods(net: Network) -> Network:
     if unmapped(net):
         return net
     learning = {end for projection in net.plastic.values() for end in (projection.source, projection.target)}
-    names = [name for name in net.neurons if map_neurons(net, name).needs_gate and name not in learning]
+    candidates = {name: map_neurons(net, name).membrane for name in net.neurons if name not in learning}
+    membranes = {name: membrane for name, membrane in candidates.items() if membrane}
+    names = list(membranes)
     if not names or any(membrane_of(name) in net.populations for name in names):
         return net
 
     populations = dict(net.populations)
     projections = [part for projection in net.projections for part in _rewired(projection, names)]
     try:
-        for name in names:
-            populations[membrane_of(name)] = replace(net.lifs[name], refractory=0)
+        for name, membrane in membranes.items():
+            populations[membrane_of(name)] = membrane.neurons
             populations[name] = LIF(net[name].shape, threshold=0, voltage_decay=0)
             projections += _rewired(OneToOne(name, name, exponent=_GATE_EXPONENT), names, into_gate=True)
-            projections += [part for kick in _kicks(net, name) for part in _rewired(kick, names)]
+            projections += [part for kick in _kicks(name, membrane.kick) for part in _rewired(kick, names)]
         return replace(net, populations=populations, projections=projections)
     except InputError:  # with the kicks and the doubled projections, a current could overflow
         return net
@@ -67,11 +68,8 @@ def _rewired(projection: Projection, names: list[str], into_gate: bool = False) 
     return [all_spikes, false_spikes]
 
 
-def _kicks(net: Network, name: str) -> list[Projection]:
-    """Return synapses by which a spike lifts its own neuron from zero past the threshold, whatever else arrives."""
-    lif = net.lifs[name]
-    least_input = drive_bounds(lif.shape, net.incoming[name], net.ranges).low + lif.current_bias + lif.voltage_bias
-    needed = max(float((lif.threshold - least_input).max()), 0)
+def _kicks(name: str, needed: float) -> list[Projection]:
+    """Return synapses by which each spike gives its own neuron an input above `needed`."""
     total = math.floor(needed / 2**_KICK_EXPONENT) + 1
     mantissas = [min(left, _MANTISSA_MAX) for left in range(total, 0, -_MANTISSA_MAX)]
     return [OneToOne(name, name, mantissa, delay=1, exponent=_KICK_EXPONENT) for mantissa in mantissas]
