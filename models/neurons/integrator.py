@@ -154,7 +154,7 @@ class IntegratorForm(IntegerForm[Integrator]):
     def as_filter(self) -> Filter | None:
         """Units with one leaky memory, in the voltage or in the current, are a filter if they start from zero."""
         units = self.neurons
-        if type(units) is not Integrator or units.start_voltage.any():
+        if self._has_own_dynamics() or units.start_voltage.any():
             return None
         if not units.current_decay.any():
             found = Filter(units.voltage_decay, units.current_bias + units.voltage_bias)
@@ -166,7 +166,7 @@ class IntegratorForm(IntegerForm[Integrator]):
 
     def with_input_filter(self, input_filter: Filter) -> Self | None:
         fields = fields_with_filter(self.neurons, input_filter)
-        return self.with_fields(**fields) if fields and type(self.neurons) is Integrator else None
+        return self.with_fields(**fields) if fields and not self._has_own_dynamics() else None
 
     def as_source(self) -> FilterForm:
         return FilterForm(self.neurons)
@@ -225,6 +225,10 @@ class IntegratorForm(IntegerForm[Integrator]):
             parameters=float(np.hypot(relative_error(np.hypot(bias_error, truncation), scale), decays)),
             decays=decays,
         )
+
+    def _has_own_dynamics(self) -> bool:
+        """Tell whether the neurons are of a subclass with another `step`, for which no rewrite is known to hold."""
+        return type(self.neurons).step is not Integrator.step
 
     def _leaks(self) -> bool:
         return bool((nearest_decay(self.neurons.voltage_decay) < 1).all())

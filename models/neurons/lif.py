@@ -227,7 +227,7 @@ class LIFForm(IntegerForm[LIF]):
     def with_zero_reset(self) -> Self:
         """Neurons that start from zero stay as they are, since the shift would give them a start voltage instead."""
         lif = self.neurons
-        if type(lif) is not LIF or not (lif.start_voltage.any() and lif.reset_voltage.any()):
+        if self._has_own_dynamics() or not (lif.start_voltage.any() and lif.reset_voltage.any()):
             return self
         return self.with_fields(
             threshold=lif.threshold - lif.reset_voltage,
@@ -238,11 +238,11 @@ class LIFForm(IntegerForm[LIF]):
 
     def with_input_filter(self, input_filter: Filter) -> Self | None:
         fields = fields_with_filter(self.neurons, input_filter)
-        return self.with_fields(**fields) if fields and type(self.neurons) is LIF else None
+        return self.with_fields(**fields) if fields and not self._has_own_dynamics() else None
 
     def stock_forms(self, chip: Chip) -> Sequence[Self]:
         lif = self.neurons
-        if type(lif) is not LIF or lif.reset != "subtract" or lif.refractory or (lif.threshold <= 0).any():
+        if self._has_own_dynamics() or lif.reset != "subtract" or lif.refractory or (lif.threshold <= 0).any():
             return [self]
         has_current = nearest_decay(lif.current_decay).any()
         leaks = nearest_decay(lif.voltage_decay) < 1
@@ -310,6 +310,10 @@ class LIFForm(IntegerForm[LIF]):
             parameters=relative_error(parameter_error, scale),
             decays=max(voltage_decay_error, current_decay_error),
         )
+
+    def _has_own_dynamics(self) -> bool:
+        """Tell whether the neurons are of a subclass with another `step`, for which no rewrite is known to hold."""
+        return type(self.neurons).step is not LIF.step
 
 
 def _round_threshold(lif: LIF, gain: float, nearest: bool) -> Array:
