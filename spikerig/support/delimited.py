@@ -1,4 +1,4 @@
-"""Read delimited text, such as CSV and TSV, as people and spreadsheets save it.
+"""Read delimited text, such as CSV and TSV, as people and spreadsheets save it, plain or gzipped.
 
 This module finds the delimiter and, if the caller knows some of the columns' names, the header below any title.
 The `csv` module does the parsing. What the cells mean is the caller's business.
@@ -7,9 +7,12 @@ For code that writes such files, `defuse_formula` keeps a spreadsheet from runni
 
 from __future__ import annotations
 
+import codecs
 import csv
+import gzip
 import itertools
 import re
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +23,7 @@ from spikerig.support.errors import InputError
 HEAD_ROWS = 200  # how far down the delimiter and the header are looked for
 _DELIMITERS = "\t;|,"  # in order of preference: the comma is last, since it may also be a decimal mark
 _LONGEST_HEAD_LINE = 2**16  # characters, so that a binary file with no line break is not read whole
+_GZIP_START = b"\x1f\x8b"
 _FORMULA_START = re.compile(r"\s*[=+\-@]")
 _SIGNED_NUMBER = re.compile(r"[+-][\d.,]*([eE][+-]?\d+)?")
 
@@ -76,28 +80,57 @@ class Rows:
 
 @contextmanager
 def open_rows(
-    path: Path, columns: Sequence[str] = (), *, strict_quotes: bool = False, replace_bad_bytes: bool = False
+    path: Path,
+    columns: Sequence[str] = (),
+    *,
+    encoding: str | None = None,
+    strict_quotes: bool = False,
+    replace_bad_bytes: bool = False,
 ) -> Iterator[Rows]:
-    """Open a UTF-8 file whose cells are split by tabs, semicolons, bars or commas.
+    """Open a text file whose cells are split by tabs, semicolons, bars or commas. It may be gzipped.
 
     Args:
         path: The file.
         columns: Names that the header must have, in any letter case and spacing. The rows then start below that
             header. Without any, they start at the first line.
+        encoding: Python's name for the file's encoding. By default, it is UTF-8.
         strict_quotes: Whether it is an error for a cell to go on after its closing quote.
-        replace_bad_bytes: Whether to pass over bytes that are not UTF-8. It suits a caller that reads no free text.
+        replace_bad_bytes: Whether to pass over bytes that cannot be decoded. It suits a caller that reads no free text.
 
     Raises:
         NoHeaderError: If no line near the top has the `columns`.
-        UnicodeError: If the file is not UTF-8.
+        InputError: If the encoding is unknown, or a gzipped file is damaged.
+        UnicodeError: If the file is not in the encoding. `encoding_advice` says what to do.
         csv.Error: If its quotes are not well formed.
 
     Example:
         >>> with open_rows(Path("spikes.csv"), ["Time (s)"]) as rows:
         ...     times = [row[rows.positions[0]] for row in rows]
     """
-    with path.open(encoding="utf-8-sig", errors="replace" if replace_bad_bytes else "strict") as file:
+    with open_text(path, encoding, replace_bad_bytes) as file:
         yield Rows(file, columns, strict_quotes)
+
+
+@contextmanager
+def open_text(path: Path, encoding: str | None = None, replace_bad_bytes: bool = False) -> Iterator[TextIO]:
+    """Open a text file, which may be gzipped. The arguments and the errors are those of `open_rows`."""
+    with path.open("rb") as start:
+        is_gzipped = start.read(len(_GZIP_START)) == _GZIP_START
+    opener = gzip.open if is_gzipped else open
+    errors = "replace" if replace_bad_bytes else "strict"
+    try:
+        with opener(path, "rt", encoding=_codec(encoding), errors=errors) as file:
+            yield file
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"The gzipped file {path.name} is damaged or cut short ({error}).") from None
+
+
+def encoding_advice(encoding: str | None) -> str:
+    """Return the end of a sentence about a file that could not be decoded: "is not UTF-8 text...", and what to do."""
+    return (
+        f"is not {encoding or 'UTF-8'} text. Name its encoding with --encoding, such as cp1252 or utf-16, "
+        "or save it as 'CSV UTF-8'."
+    )
 
 
 def defuse_formula(cell: str) -> str:
@@ -105,6 +138,16 @@ def defuse_formula(cell: str) -> str:
     if _FORMULA_START.match(cell) and not _SIGNED_NUMBER.fullmatch(cell):
         return "'" + cell
     return cell
+
+
+def _codec(encoding: str | None) -> str:
+    """Return the codec that reads `encoding`. That for UTF-8 drops a byte order mark."""
+    try:
+        name = codecs.lookup(encoding or "utf-8").name
+        "".encode(name)  # this fails for a codec that is not for text, such as base64
+    except LookupError:
+        raise InputError(f"There is no text encoding called '{encoding}'. Usual ones are cp1252 and utf-16.") from None
+    return "utf-8-sig" if name == "utf-8" else name
 
 
 def _commonest_delimiter(file: TextIO) -> str:
