@@ -105,7 +105,7 @@ def _rounding_obstacle(name: str, neurons: Membrane, stage: Network) -> str | No
 
 def _free_voltages(name: str, neurons: Membrane, part: Network, signals: Signals) -> Array:
     """Let NEST integrate the neurons called `name` in floats, with no threshold and no saturation."""
-    shared = {key: neurons.parameters[key] for key in _MEMBRANE_FIELDS}
+    shared: dict[str, Any] = {key: neurons.parameters[key] for key in _MEMBRANE_FIELDS}
     populations = {**part.populations, name: Integrator(part[name].shape, **shared)}
     linear_part = replace(part, populations=populations, integer=False)
     return _run_stage(linear_part, signals, [name], voltages=False).activity[name]
