@@ -21,6 +21,7 @@ from spikerig.models.neurons.integer_form import (
     Deployed,
     DriveEstimate,
     ErrorEstimate,
+    Feedback,
     Filter,
     IntegerForm,
     Threshold,
@@ -261,6 +262,9 @@ class LIFForm(IntegerForm[LIF]):
 
     def held_range(self, drive: DriveBounds, n_steps: int | None) -> Range:
         neurons, all_feedback = self.deployed()
+        lif = self.neurons
+        if lif.reset == "subtract" and not self.rewrite and not lif.current_decay.any():
+            all_feedback = [Feedback(-lif.threshold, delay=1)]  # Lava subtracts through a synapse, which needs room
         for feedback in all_feedback:
             drive = DriveBounds(drive.low + np.minimum(feedback.weight, 0), drive.high + np.maximum(feedback.weight, 0))
         return neurons.sum_range(drive)

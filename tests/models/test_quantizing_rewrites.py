@@ -157,6 +157,13 @@ def test_tiny_weights_leave_the_threshold_small_enough_for_lava_to_subtract():
     assert not plan.obstacles(spikerig.quantize(layer(LIF(30, reset="subtract"), np.abs(WEIGHTS) / 100)))
 
 
+def test_a_full_current_leaves_room_for_lava_to_subtract():
+    populations = {"in": Input(50, kind="values", low=-20, high=20), "h": LIF(30, reset="subtract")}
+    net = Network(populations, [Dense("in", "h", WEIGHTS)], "h")
+    for input_bits in range(4, 9):
+        assert not plan.obstacles(spikerig.quantize(net, input_bits=input_bits))
+
+
 def test_a_start_and_a_reset_that_are_equal_shift_to_zero():
     net = RESETS["to its start"]
     shifted = shift_resets_to_zero(net)
