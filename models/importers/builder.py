@@ -78,6 +78,7 @@ class Builder:
         self.inputs: dict[str, Input] = {}
         self.neurons: dict[str, Neuron] = {}
         self.projections: list[Projection] = []
+        self.assumed_ranges: dict[str, Range] = {}  # what `range_of` has returned, which later feedback must not widen
         self._ranges: dict[str, Range] = {}  # of what each population emits
         self._realised: dict[Signal, Signal] = {}  # what `realise` has returned for each signal
 
@@ -211,6 +212,7 @@ class Builder:
 
     def range_of(self, x: Signal) -> Range:
         """Return the proven bounds on a signal that `realise` has returned."""
+        self.assumed_ranges[x.source] = self._ranges[x.source]
         return self._ranges[x.source]
 
     def bounds_of(self, x: Signal) -> DriveBounds:

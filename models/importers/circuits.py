@@ -106,7 +106,7 @@ def circuit_for(equations: Equations, shape: Shape, start_voltage: Array | float
     if subtracts and np.any(equations.rest):
         raise UnsupportedError("it subtracts its threshold, and rests at a voltage other than zero")
     if equations.reset == "subtract and test":
-        return _with_second_test(equations, membrane, comparator)
+        return _with_second_test(equations, membrane, threshold)
     neurons = LIF(
         shape,
         threshold=threshold,
@@ -119,7 +119,7 @@ def circuit_for(equations: Equations, shape: Shape, start_voltage: Array | float
         inclusive=equations.inclusive,
         start_voltage=start,
     )
-    resets = _subtraction(equations, VOLTAGE, -threshold, delay=int(neurons.reset_delay)) if subtracts else None
+    resets = _jump(equations, MAIN, VOLTAGE, -threshold, delay=int(neurons.reset_delay)) if subtracts else None
     return Circuit({MAIN: neurons, VOLTAGE: membrane}, [MAIN, VOLTAGE], voltage_resets=resets)
 
 
@@ -131,26 +131,40 @@ def _after_first_reset(start: Array, threshold: Array | float, decay: Array | fl
     return np.asarray(start - np.where(starts_over, threshold, 0) / np.where(starts_over, decay, 1))
 
 
-def _subtraction(equations: Equations, target: str, amount: Array, delay: int) -> list[Link]:
-    """Link the spikes to `target` so that each adds `amount` to its voltage once, though they pass its current."""
-    links = [Link(MAIN, target, amount, delay)]
+def _jump(equations: Equations, source: str, target: str, amount: Array, delay: int) -> list[Link]:
+    """Link two parts so that each spike adds `amount` to the target's voltage once, though it passes the current."""
+    links = [Link(source, target, amount, delay)]
     if np.any(equations.current_decay):
-        links.append(Link(MAIN, target, -amount * equations.current_decay, delay + 1))
+        links.append(Link(source, target, -amount * equations.current_decay, delay + 1))
     return links
 
 
-def _with_second_test(equations: Equations, membrane: Integrator, comparator: LIF) -> Circuit:
-    """Build "subtract and test" from the voltage before its reset, and two comparisons with the threshold."""
-    threshold = np.asarray(comparator.threshold)
-    if (membrane.start_voltage > threshold).any():
-        raise UnsupportedError("it starts above its threshold, so it is reset before it has fired")
-    charge = ".charge"
-    links = [
-        *_subtraction(equations, charge, -threshold * equations.voltage_decay, delay=1),
-        Link(charge, MAIN),
-        Link(_STILL_OVER, MAIN, -threshold, delay=1),
-        Link(charge, _STILL_OVER),
-        Link(MAIN, _STILL_OVER, -threshold),
-    ]
-    parts = {MAIN: comparator, charge: membrane, _STILL_OVER: comparator, VOLTAGE: membrane}
-    return Circuit(parts, [charge, VOLTAGE], links, voltage_resets=_subtraction(equations, VOLTAGE, -threshold, 0))
+def _with_second_test(equations: Equations, membrane: Integrator, threshold: Array) -> Circuit:
+    """Build "subtract and test" from two copies of the voltage before its reset, u.
+
+    With r for whether the last step left the voltage over the threshold:
+
+        spike  = u - threshold * r > threshold
+        next r = u + threshold * r > 2 * threshold
+    """
+    if (threshold < 0).any() or (membrane.start_voltage > threshold).any():
+        raise UnsupportedError("its threshold is negative, or below its start, so it is reset before it has fired")
+    decay = membrane.voltage_decay
+    parts: dict[str, Neuron] = {VOLTAGE: membrane}
+    links = []
+    for name, level, offset in ((MAIN, threshold, -threshold), (_STILL_OVER, 2 * threshold, threshold)):
+        # Its voltage is measured from `level`. Its threshold is then zero, and subtracting that resets nothing.
+        parts[name] = LIF(
+            membrane.shape,
+            threshold=0,
+            reset="subtract",
+            voltage_decay=decay,
+            current_decay=membrane.current_decay,
+            start_voltage=membrane.start_voltage - level,
+            voltage_bias=-level * (1 - decay),
+            inclusive=equations.inclusive,
+        )
+        links += _jump(equations, MAIN, name, -threshold * equations.voltage_decay, delay=1)
+        links += _jump(equations, _STILL_OVER, name, offset, delay=1)
+        links += _jump(equations, _STILL_OVER, name, -offset * equations.voltage_decay, delay=2)  # it lasts one step
+    return Circuit(parts, list(parts), links, voltage_resets=_jump(equations, MAIN, VOLTAGE, -threshold, delay=0))

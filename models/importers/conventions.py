@@ -61,7 +61,14 @@ def _squeezed(model: nn.Module, batch: Tensor, example: Example) -> Tensor:
 
 def conventions_for(example: Example) -> list[Convention]:
     """Return the conventions that can suit `example`, with the commonest first."""
-    conventions = [_step_by_step, _as_given, _steps_first, _step_by_step_with_state, _squeezed, _steps_last]
+    conventions: list[Convention] = [
+        _step_by_step,
+        _as_given,
+        _steps_first,
+        _step_by_step_with_state,
+        _squeezed,
+        _steps_last,
+    ]
     return conventions if example.has_time_axis else [*conventions, _samples_first]
 
 

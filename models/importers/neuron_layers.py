@@ -102,14 +102,16 @@ class Layer:
         equations = self._equations
         driven = [self.parts[part].source for part in self._circuit.driven if self.parts[part].source in net.neurons]
         gain = np.asarray(equations.input_gain)
-        if self._usual_input is None or equations.threshold is None or len(driven) != 1 or not gain.all():
+        if self._usual_input is None or equations.threshold is None or not gain.all():
             return net
+        if np.isinf(equations.threshold).any() or (len(driven) > 1 and self._voltage.source in driven):
+            return net  # a copy of the voltage lacks the resets, if the neurons cannot fire without a boost
         distance = np.abs(np.subtract(equations.threshold, equations.rest))
         share = np.maximum(_BOOST_MARGIN * np.subtract(1, equations.voltage_decay), _LEAST_BOOST)
         boost = distance * share / gain - self._usual_input
         self.boost = torch.tensor(boost)
-        (name,) = driven
-        return replace(net, populations={**net.populations, name: net.neurons[name].with_constant_drive(boost * gain)})
+        boosted = {name: net.neurons[name].with_constant_drive(boost * gain) for name in driven}
+        return replace(net, populations={**net.populations, **boosted})
 
     def emitted(self) -> Array:
         """Return what the main population should have emitted in this run, as (samples, steps, neurons)."""
@@ -293,7 +295,11 @@ class Layer:
         """Tell whether any input could bring a neuron to its threshold within a sample's steps."""
         equations = self._equations
         n_steps = self._tracer.timeline.n_steps
-        highest = np.maximum(self._tracer.builder.bounds_of(drive).high, 0)
+        builder = self._tracer.builder
+        sources = [builder.neurons.get(term.source) for term in drive.terms]
+        if any(source and source.state_names and not source.emits_spikes for source in sources):
+            return True  # the bounds of a leaky integrator are not final until it has all of its feedback
+        highest = np.maximum(builder.bounds_of(drive).high, 0)
         for decay in (equations.current_decay, equations.voltage_decay):
             highest = highest * np.minimum(steady_factor(np.asarray(decay)), n_steps)
         start = self._circuit.parts[self._circuit.voltage].parameters["start_voltage"]
@@ -301,7 +307,7 @@ class Layer:
 
 
 def _start_pulse(tracer: Tracer) -> Signal:
-    return tracer.builder.add("start", LIF(1, threshold=0.5, start_voltage=1))
+    return tracer.builder.add("start", LIF((1,), threshold=0.5, start_voltage=1))
 
 
 def _without_batch_axis(values: Array | float, shape: Shape) -> Array:

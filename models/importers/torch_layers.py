@@ -226,9 +226,11 @@ def _relu(tracer: Tracer, input: Tensor, inplace: bool = False) -> Value:
 
 
 def _rectified(tracer: Tracer, x: Signal) -> Signal:
-    if tracer.builder.is_binary(x):
+    builder = tracer.builder
+    is_from_spikes = all(builder.populations[term.source].emits_spikes for term in x.terms)
+    if is_from_spikes and (builder.bounds_of(x).low >= 0).all():
         return x
-    return tracer.builder.add(tracer.module_name, Graded(x.shape, rectify=True), x)
+    return builder.add(tracer.module_name, Graded(x.shape, rectify=True), x)
 
 
 def avg_pool2d(

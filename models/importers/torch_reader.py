@@ -37,9 +37,11 @@ from spikerig.models.ir.network import Network
 from spikerig.models.ir.projections import OneToOne
 from spikerig.models.ir.readout import Readout
 from spikerig.models.neurons import Input
+from spikerig.models.neurons.bounds import Range
 from spikerig.support.arrays import Array
 from spikerig.support.errors import InputError, UnsupportedError
 
+_BOUND_TOLERANCE = 1e-9
 _ROOT = "model"  # the name of the outermost module
 _NEEDS_STEPS = "The example has no time axis, so say for how many steps each image is shown: steps=..."
 
@@ -84,7 +86,8 @@ class _Failure(NamedTuple):
     """Why an attempt failed. A wrong convention never causes a true refusal, and seldom gets far."""
 
     is_refusal: bool
-    progress: int
+    has_returned: bool
+    n_modules_passed: int
     error: InputError
 
 
@@ -103,7 +106,7 @@ def lower(module: nn.Module, readings: Sequence[Example], port_for: Callable[[Ex
     for reading in readings:
         example = reading if reading.n_steps else replace(reading, n_steps=_own_steps(module, adapters, reading))
         if not example.n_steps:
-            failures.append(_Failure(False, 0, InputError(_NEEDS_STEPS)))
+            failures.append(_Failure(False, False, 0, InputError(_NEEDS_STEPS)))
             continue
         for convention in conventions_for(example):
             attempt = _Attempt(module, adapters, convention, example, port_for(example))
@@ -111,7 +114,9 @@ def lower(module: nn.Module, readings: Sequence[Example], port_for: Callable[[Ex
                 return attempt.lower()
             except Exception as error:  # noqa: BLE001 - the model's own code may raise anything
                 failures.append(attempt.explain(error))
-    most_telling = max(failures, key=lambda failure: (failure.is_refusal, failure.progress))
+    most_telling = max(
+        failures, key=lambda failure: (failure.is_refusal, failure.has_returned, failure.n_modules_passed)
+    )
     raise most_telling.error
 
 
@@ -161,12 +166,15 @@ class _Attempt:
         history = History(self._builder, self._input.source, is_still=not example.has_time_axis)
         self._tracer = Tracer(self._builder, history, self._timeline, torch_layers.HANDLERS | torch_arithmetic.HANDLERS)
         self._layers: list[Layer] = []
+        self._entered: set[str] = set()  # the modules that have been called
         self._finished: set[str] = set()  # the modules that have returned
+        self._has_returned = False
         self._drops_softmax = False
 
     def lower(self) -> Lowered:
         """Trace the example, and return the network."""
         result = self._trace(self._example.values)
+        self._has_returned = True
         signal, readout, output = self._read_output(result)
         activity = self._activity()
         for layer in self._layers:
@@ -194,7 +202,7 @@ class _Attempt:
             explained = InputError(f"The model fails on the example, in {culprit}: {type(error).__name__}: {cause}.")
             explained.__cause__ = error
         is_refusal = isinstance(error, UnsupportedError) and not isinstance(error, LayoutError)
-        return _Failure(is_refusal, len(self._finished), explained)
+        return _Failure(is_refusal, self._has_returned, len(self._entered) + len(self._finished), explained)
 
     def _observe(self, values: Array) -> Observation:
         try:
@@ -234,6 +242,7 @@ class _Attempt:
             if tracer.is_paused:
                 return forward(*args, **kwargs)
             tracer.module_names.append(name)
+            self._entered.add(name)
             if adapter is None:
                 result = forward(*args, **kwargs)
             else:
@@ -286,6 +295,7 @@ class _Attempt:
             raise UnsupportedError(f"it has no neurons of a library that can be imported ({known})")
         if not tracer.is_tracked(logits):
             raise UnsupportedError("its output does not come from its input by way of torch")
+        self._activity()  # a wrong number of steps says more than the wrong output that follows from it
         logits = torch_arithmetic.with_neurons_last(tracer, logits)
         signal, moments = tracer.read(logits)
 
@@ -326,7 +336,17 @@ class _Attempt:
                 raise RefusedValueError(layer.name, cause)
         populations = builder.inputs | {name: each for name, each in builder.neurons.items() if name in needed}
         projections = [projection for projection in builder.projections if projection.target in needed]
-        return Network(populations, projections, output, steps=self._example.n_steps, readout=readout)
+        net = Network(populations, projections, output, steps=self._example.n_steps, readout=readout)
+        for name, assumed in builder.assumed_ranges.items():
+            if name in needed and not _is_within(net.ranges[name], assumed):
+                raise UnsupportedError(f"it pools or multiplies '{name}', whose bounds depend on feedback")
+        return net
+
+
+def _is_within(bounds: Range, assumed: Range) -> bool:
+    """Tell whether values are as small as was assumed, and are never negative if that was assumed."""
+    slack = _BOUND_TOLERANCE * assumed.magnitude
+    return bounds.high <= assumed.high + slack and (assumed.low < 0 or bounds.low >= -slack)
 
 
 def _plain_tensors(model: nn.Module) -> dict[int, Tensor]:

@@ -206,6 +206,13 @@ def test_a_mistake_in_the_model_is_shown_as_it_is():
         spikerig.from_torch(model, torch.rand(3, 8), steps=6)
 
 
+def test_a_wrong_width_or_number_of_steps_is_named():
+    with pytest.raises(InputError, match=r"in 'fc' \(Linear\).*shapes cannot be multiplied"):
+        spikerig.from_torch(Loop(plain), torch.rand(N, T, F + 1))
+    with pytest.raises(UnsupportedError, match=f"runs for {T} steps, but the example has 30"):
+        spikerig.from_torch(Still(), torch.rand(N, 1, 6, 6), steps=30)
+
+
 def test_silent_neurons_are_driven_harder_and_else_named():
     model = nn.Sequential(nn.Linear(F, H, bias=False), neuron.IFNode(0.5))
     faint = torch.full((N, F), 1e-6)
@@ -369,8 +376,11 @@ def test_layers_before_the_neurons(parts, shape):
         assert_exact(model, lambda x: torch.stack([model(x) for _ in range(T)], 1), (N, *shape), steps=T)
 
 
-def test_a_recurrent_layer_with_a_leaky_readout_is_spike_exact_on_lava():
+@pytest.mark.parametrize("reset_delay", [True, False])
+def test_a_recurrent_layer_with_a_leaky_readout_is_spike_exact_on_lava(reset_delay):
+    model = Loop(BODIES["fed back"])
+    model.lif.reset_delay = reset_delay
     x = (torch.rand(2, T, F) < 0.4).float()
-    net = spikerig.from_torch(Loop(BODIES["fed back"]), x)
+    net = spikerig.from_torch(model, x)
     report = spikerig.conform(spikerig.quantize(net), x.numpy(), ["lava"], original=net)
     assert report.conforms, report
