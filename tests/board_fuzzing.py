@@ -56,6 +56,6 @@ if __name__ == "__main__":
         corpus = Path(folder, "corpus")
         corpus.mkdir()
         for number, packed in enumerate(small_programs()):
-            (corpus / str(number)).write_bytes(session(packed.data, len(packed.populations)))
+            (corpus / str(number)).write_bytes(session(packed.data, len(packed.net.populations)))
         fuzzer = build(Path(folder, "fuzzer"), ["clang", "-fsanitize=fuzzer"])
         sys.exit(subprocess.run([fuzzer, corpus, "-timeout=10", *sys.argv[1:]], check=False).returncode)

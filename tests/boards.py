@@ -57,7 +57,28 @@ def convolution(rng):
     return Network(populations, [conv], "out", integer=True)
 
 
-FAMILIES = [fuzzing.mixed, fuzzing.temporal, fuzzing.temporal, fuzzing.residual, fuzzing.gates, wide, convolution]
+def grouped_layer(rng):
+    """A recurrent layer in several populations, as `train` makes it, with a delay for each source or each synapse."""
+    sizes = {f"group{i}": int(rng.integers(1, 30)) for i in range(rng.integers(2, 4))}
+    populations = {"in": Input(5), "out": Graded(2)}
+    projections = []
+    refractory = int(rng.choice([0, 2]))
+    for name, size in sizes.items():
+        decay = rng.integers(4097) / 4096
+        populations[name] = LIF(
+            size, threshold=rng.integers(100, 300, size), voltage_decay=decay, refractory=refractory
+        )
+        projections += [Dense("in", name, rng.integers(-50, 150, (size, 5))), Dense(name, "out", np.ones((2, size)))]
+        projections += [OneToOne(name, name, -30, delay=1)] * int(rng.random() < 0.2)
+        own_delays = rng.integers(1, rng.choice([5, 20, 300], p=[0.5, 0.4, 0.1]), size)
+        for target, n_targets in sizes.items():
+            delays = own_delays if rng.random() < 0.9 else rng.integers(1, 5, (n_targets, size))
+            weight = rng.integers(1, 60, (n_targets, size)) * rng.choice([-1, 1], (n_targets, size))
+            projections.append(spikerig.Delayed.from_dense(name, target, weight, delays))
+    return Network(populations, projections, "out", integer=True)
+
+
+FAMILIES = [fuzzing.mixed, fuzzing.temporal, grouped_layer, fuzzing.residual, fuzzing.gates, wide, convolution]
 
 
 def compare_random_networks(target, n_networks):

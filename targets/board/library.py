@@ -64,9 +64,9 @@ def write_folder(net: Network, folder: Path) -> None:
     context = {
         "net": net,
         "packed": packed,
-        "ports": _ports(net),
+        "ports": _ports(packed.net),
         "output": net.neurons[net.output],
-        "output_number": packed.populations.index(net.output),
+        "output_number": list(packed.net.populations).index(net.output),
         "readout": READOUTS[net.readout],
         "lines": _lines_of_words(packed.data),
     }

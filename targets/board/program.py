@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from spikerig.models.ir.network import Network
 from spikerig.support.arrays import Array, Shape
 from spikerig.support.errors import UnsupportedError
 from spikerig.targets.board.kinds import KINDS, LATER_FIELDS, Units, as_units
+from spikerig.targets.board.merging import Place, merge_layers
 from spikerig.targets.board.synapses import Packed, pack_projection, whole_blocks
 
 FORMAT = 0x01424E53
@@ -27,7 +29,7 @@ HASH_BYTES = 32
 _COUNT_WORDS = 5  # in the header, before the hash
 _MAX_SIZE = 2**24  # of a population, since a sparse synapse names its target in 24 bits
 _MAX_STATE_WORDS = 2**29
-_MAX_PARAMETER = 2**29  # the runtime adds a few of them in 32 bits
+_MAX_PARAMETER = 2**28  # so that sums of them stay below the runtime's mark on a waiting neuron, which is 2^30
 _DECAY_UNIT = 2**30
 _PARAMETERS = (
     "current_decay",
@@ -63,6 +65,7 @@ class _ProjectionRecord(NamedTuple):
     kind: int
     source: int
     delay: int
+    source_delays: int
     scale: int
     weights: int
     detail: int
@@ -75,12 +78,14 @@ class Program:
     Attributes:
         data: The array of words, as little-endian bytes.
         state_bytes: The size of the state.
-        populations: The populations' names, in the order of their numbers.
+        net: The network as it is packed, in which some populations may be merged. Their order gives their numbers.
+        places: Where each population of the original network is in `net`.
     """
 
     data: bytes
     state_bytes: int
-    populations: tuple[str, ...]
+    net: Network
+    places: Mapping[str, Place]
 
     @property
     def hash(self) -> bytes:
@@ -90,7 +95,7 @@ class Program:
 
     def board_ram(self, is_built_in: bool) -> int:
         """Return the bytes of RAM that it takes on a board, whose firmware adds a byte for each population."""
-        working = self.state_bytes + WORD_BYTES * math.ceil(len(self.populations) / WORD_BYTES)
+        working = self.state_bytes + WORD_BYTES * math.ceil(len(self.net.populations) / WORD_BYTES)
         return working if is_built_in else working + len(self.data)
 
 
@@ -111,7 +116,7 @@ def obstacles(net: Network) -> list[str]:
         lacking = [field for field in neurons.later_fields_in_use if field not in LATER_FIELDS]
         too_large = [key for key, values in neurons.parameters.items() if np.abs(values).max() > _MAX_PARAMETER]
         reasons += [f"'{name}' has a {field}, which the C runtime lacks" for field in lacking]
-        reasons += [f"the {key} of '{name}' is beyond the C runtime's limit of 2^29" for key in too_large]
+        reasons += [f"the {key} of '{name}' is beyond the C runtime's limit of 2^28" for key in too_large]
     for name, population in net.populations.items():
         if population.size > _MAX_SIZE:
             reasons.append(f"'{name}' has {population.size:,} neurons, and the C runtime takes {_MAX_SIZE:,}")
@@ -123,7 +128,10 @@ def pack(net: Network) -> Program:
     """Pack `net`, or refuse it with the first of its `obstacles`."""
     if reasons := obstacles(net):
         raise UnsupportedError(f"This network cannot run in C: {reasons[0]}.")
-    return _Packer(net).program()
+    merged, places = merge_layers(net)
+    packer = _Packer(merged)
+    data = packer.pack()
+    return Program(data, packer.n_state_words * WORD_BYTES, merged, places)
 
 
 class _Packer:
@@ -149,10 +157,11 @@ class _Packer:
 
         self.n_state_words = len(net.populations)  # the state begins with a cursor for each population
         # A current with no memory is zero between two updates, so all such populations take turns with one array.
-        sizes = [net[name].size for name, units in self.units.items() if not np.any(units.current_decay)]
+        sizes = [net[name].size for name, units in self.units.items() if not _needs_own_currents(units)]
         self.shared_currents = self._reserve_state(whole_blocks(max(sizes, default=0)))
 
-    def program(self) -> Program:
+    def pack(self) -> bytes:
+        """Return the program's bytes. After this, `n_state_words` is final."""
         populations = [self._population(name) for name in self.net.populations]
         projections = [self._projection(packed) for name in self.net.populations for packed in self.incoming[name]]
         if self.n_state_words > _MAX_STATE_WORDS:
@@ -160,7 +169,7 @@ class _Packer:
         counts = _as_words([FORMAT, self.n_words, self.n_state_words, len(populations), self.n_projections])
         body = _as_words(populations) + _as_words(projections) + b"".join(self.arrays)
         digest = hashlib.sha256(counts + body).digest()
-        return Program(counts + digest + body, self.n_state_words * WORD_BYTES, tuple(self.net.populations))
+        return counts + digest + body
 
     def _population(self, name: str) -> _PopulationRecord:
         population = self.net[name]
@@ -185,7 +194,7 @@ class _Packer:
             n_rows=n_rows,
             row_words=row_words,
             n_projections=len(self.incoming[name]),
-            currents=self._reserve_state(whole_blocks(size)) if np.any(units.current_decay) else self.shared_currents,
+            currents=self._reserve_state(whole_blocks(size)) if _needs_own_currents(units) else self.shared_currents,
             voltages=rows if row_is_the_voltage else self._reserve_state(size),
             waits=self._reserve_state(size) if units.wait_after_spike else 0,
             parameters=self._store(parameters.astype("<i4")),
@@ -196,8 +205,15 @@ class _Packer:
 
     def _projection(self, packed: Packed) -> _ProjectionRecord:
         detail = packed.detail if isinstance(packed.detail, int) else self._store(packed.detail)
-        source = self.numbers[packed.source]
-        return _ProjectionRecord(packed.layout, source, packed.delay, packed.scale, self._store(packed.weights), detail)
+        return _ProjectionRecord(
+            kind=packed.layout,
+            source=self.numbers[packed.source],
+            delay=packed.delay,
+            source_delays=0 if packed.source_delays is None else self._store(packed.source_delays),
+            scale=packed.scale,
+            weights=self._store(packed.weights),
+            detail=detail,
+        )
 
     def _reserve_state(self, n_words: int) -> int:
         offset = self.n_state_words
@@ -212,6 +228,11 @@ class _Packer:
             self.arrays[data] = self.n_words
             self.n_words += len(data) // WORD_BYTES
         return self.arrays[data]
+
+
+def _needs_own_currents(units: Units) -> bool:
+    """Tell whether the currents carry anything to the next step: their own memory, or the mark of a waiting neuron."""
+    return bool(np.any(units.current_decay) or units.wait_after_spike)
 
 
 def _parameter_table(units: Units, shape: Shape) -> Array:

@@ -1,6 +1,7 @@
 """Pack a projection's weights for the C runtime, in the layouts that `runtime/spikerig_layout.h` describes.
 
-The runtime has only weights of one byte, and one delay for a whole projection. So one projection may become several.
+The runtime has only weights of one byte, and one delay for all the synapses of a source neuron. So one projection may
+become several.
 """
 
 from __future__ import annotations
@@ -13,8 +14,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from spikerig.models.ir.delays import Delayed
 from spikerig.models.ir.network import Network
 from spikerig.models.ir.projections import Conv, OneToOne, Projection
+from spikerig.models.neurons import Population
 from spikerig.support.arrays import Array, Shape, per_neuron
 
 BLOCK = 8  # dense weights are stored for this many targets at a time
@@ -38,6 +41,7 @@ class Packed(NamedTuple):
         layout: How `weights` are stored.
         source: The name of the population that sends.
         delay: The number of steps that delivery takes.
+        source_delays: If the source's neurons differ in their delays, what each adds to `delay`.
         scale: What multiplies each weight, modulo 2^32.
         weights: The weights, as bytes or as words.
         detail: What the layout needs besides: one number, or a table of words.
@@ -46,6 +50,7 @@ class Packed(NamedTuple):
     layout: Layout
     source: str
     delay: int
+    source_delays: Array | None
     scale: int
     weights: Array
     detail: int | Array
@@ -55,12 +60,22 @@ def pack_projection(net: Network, projection: Projection) -> Iterator[Packed]:
     """Yield the runtime's projections that together do what `projection` does."""
     source = net[projection.source].shape
     target = net[projection.target].shape
-    for with_one_delay in projection.by_delay():
-        for weights, shift in _split_into_bytes(with_one_delay.weight):
-            part = replace(with_one_delay, weight=weights)
+    source_delays = _source_delays(projection, net[projection.source])
+    for whole in projection.by_delay() if source_delays is None else [projection]:
+        for weights, shift in _split_into_bytes(whole.weight):
+            part = replace(whole, weight=weights)
             layout, stored, detail = _lay_out(part, source, target)
             scale = 2 ** (part.exponent + shift) % 2**32
-            yield Packed(layout, part.source, part.delay, scale, stored, detail)
+            yield Packed(layout, part.source, part.delay, source_delays, scale, stored, detail)
+
+
+def _source_delays(projection: Projection, source: Population) -> Array | None:
+    """Return a byte of delay for each source neuron, if the synapses' delays differ only from one source to another."""
+    if not (isinstance(projection, Delayed) and projection.delays.any() and source.emits_spikes):
+        return None
+    delays = np.zeros(source.size, np.uint8)
+    delays[projection.pre] = projection.delays  # a delay that a byte cannot hold fails the comparison below
+    return delays if (delays[projection.pre] == projection.delays).all() else None
 
 
 def _split_into_bytes(weights: Array) -> Iterator[tuple[Array, int]]:

@@ -101,28 +101,36 @@ class Stream:
         record: The populations whose rows to get.
         voltages: Whether to get their voltages too.
         steps_in_sample: The network returns to rest after this many steps. With 0, it runs on.
+
+    Attributes:
+        inputs: The format of each input, in the order in which the stream takes them.
+        input_bytes: The bytes that a step takes.
+        output_bytes: The bytes that a step gives.
     """
 
     def __init__(
         self, channel: Channel, net: Network, record: Sequence[str], voltages: bool = False, steps_in_sample: int = 0
     ) -> None:
         self._channel = channel
-        self._inputs = {name: RowFormat.of(net, name) for name in net.inputs}
-        recorded = [name for name in net.populations if name in record]
-        with_voltage = [name for name in recorded if voltages and name in net.with_voltage]
-        self._fields = [_Field(name, False, RowFormat.of(net, name)) for name in recorded]
-        self._fields += [_Field(name, True, RowFormat.of_values(net[name].shape, _VOLTAGE)) for name in with_voltage]
-        self.input_bytes = sum(row.n_bytes for row in self._inputs.values())
+        packed = program.pack(net)
+        merged = packed.net
+        self._places = packed.places
+        self.inputs = {name: RowFormat.of(merged, name) for name in merged.inputs}
+        wanted_names = {packed.places[name].name for name in record}
+        recorded = [name for name in merged.populations if name in wanted_names]
+        with_voltage = [name for name in recorded if voltages and name in merged.with_voltage]
+        self._fields = [_Field(name, False, RowFormat.of(merged, name)) for name in recorded]
+        self._fields += [_Field(name, True, RowFormat.of_values(merged[name].shape, _VOLTAGE)) for name in with_voltage]
+        self.input_bytes = sum(row.n_bytes for row in self.inputs.values())
         self.output_bytes = sum(field.row.n_bytes for field in self._fields)
 
-        packed = program.pack(net)
         board = survey(channel)
         self._ticks_per_second = board.ticks_per_second
         is_built_in = packed.hash == board.built_in_hash
         if not is_built_in and packed.hash != board.stored_hash:
             _store(channel, packed)
         wanted = [
-            _WANTS_ROWS * (name in recorded) + _WANTS_VOLTAGES * (name in with_voltage) for name in net.populations
+            _WANTS_ROWS * (name in recorded) + _WANTS_VOLTAGES * (name in with_voltage) for name in merged.populations
         ]
         self._open_request = _OPEN.pack(is_built_in, steps_in_sample) + bytes(wanted)
         self.reset()
@@ -135,15 +143,23 @@ class Stream:
         """Run the steps of `signals`, one sample after another, and fill in `trace`."""
         n_samples, n_steps = extent(signals)
         n_rows = n_samples * n_steps
-        rows = [np.frombuffer(row.pack(signals[name]), np.uint8) for name, row in self._inputs.items()]
+        rows = [np.frombuffer(row.pack(signals[name]), np.uint8) for name, row in self.inputs.items()]
         given = np.hstack([each.reshape(n_rows, -1) for each in rows])
         answer = np.frombuffer(self.feed(given.tobytes()), np.uint8).reshape(n_rows, self.output_bytes)
         start = 0
         for field in self._fields:
             data = answer[:, start : start + field.row.n_bytes].tobytes()
-            arrays = trace.voltages if field.is_voltage else trace.activity
-            arrays[field.name][...] = field.row.unpack(data, (n_samples, n_steps))
+            values = field.row.unpack(data, (n_samples, n_steps)).reshape(n_samples, n_steps, -1)
+            self._share_out(field.name, values, trace.voltages if field.is_voltage else trace.activity)
             start += field.row.n_bytes
+
+    def _share_out(self, merged_name: str, values: Array, arrays: Signals) -> None:
+        """Copy the `values` of one packed population into those `arrays` whose populations were merged into it."""
+        for name, array in arrays.items():
+            place = self._places[name]
+            if place.name == merged_name:
+                size = array[0, 0].size
+                array[...] = values[:, :, place.start : place.start + size].reshape(array.shape)
 
     def feed(self, given: bytes) -> bytes:
         """Send the bytes of a whole number of steps, and return all the bytes that those steps give."""
@@ -199,7 +215,6 @@ class BoardLink(Link):
     def __init__(self, net: Network, channel: Channel) -> None:
         super().__init__(net)
         self._stream = Stream(channel, net, [net.output])
-        self._inputs = {name: RowFormat.of(net, name) for name in net.inputs}
         self._output = RowFormat.of(net, net.output)
         self._forget_answers()
 
@@ -214,7 +229,7 @@ class BoardLink(Link):
         return np.stack([self._answers.popleft() for _ in range(n_steps)])
 
     def _step(self, signals: Signals) -> Array:
-        given = b"".join([row.pack(signals[name]) for name, row in self._inputs.items()])
+        given = b"".join([row.pack(signals[name]) for name, row in self._stream.inputs.items()])
         self._answers.append(self._output.unpack(self._stream.feed(given)))
         return self._answers.popleft()
 

@@ -188,16 +188,21 @@ def test_a_layer_with_shared_parameters_takes_a_byte_for_each_weight():
     assert len(packed.data) < BOARDS["microbit"].flash
 
 
+def test_a_layer_in_groups_is_packed_as_one():
+    net = boards.grouped_layer(np.random.default_rng(0))
+    assert len(net.populations) > len(program.pack(net).net.populations) == 3
+
+
 def test_the_firmware_survives_damaged_networks_and_frames(tmp_path):
     fuzzed = board_fuzzing.build(tmp_path / "fuzzed", [boards.need_program("gcc"), "-DWITH_MAIN"])
     rng = np.random.default_rng(0)
     sound = list(board_fuzzing.small_programs())
-    inputs = [board_fuzzing.session(packed.data, len(packed.populations)) for packed in sound]
+    inputs = [board_fuzzing.session(packed.data, len(packed.net.populations)) for packed in sound]
     for packed in sound * 60:
         words = np.frombuffer(packed.data, np.uint32).copy()
         places = rng.integers(0, min(len(words), rng.choice([200, len(words)])), rng.integers(1, 3))
         words[places] = rng.choice([0, 1, 2**31, 2**32 - 1, rng.integers(300), (int(words[places[0]]) + 1) % 2**32])
-        inputs.append(board_fuzzing.session(words.tobytes(), len(packed.populations)))
+        inputs.append(board_fuzzing.session(words.tobytes(), len(packed.net.populations)))
     for whole in inputs[: len(sound)] * 20:
         damaged = np.frombuffer(whole, np.uint8).copy()
         damaged[rng.integers(0, len(damaged), 4)] = rng.integers(0, 256, 4)

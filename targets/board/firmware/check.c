@@ -123,6 +123,27 @@ static int conv_is_sound(const uint32_t *network, const spikerig_projection *pro
            && has_weight_bytes(header, projection, n_taps * n_channel_pairs);
 }
 
+static int delays_are_sound(const uint32_t *network, const spikerig_projection *projection,
+                            const spikerig_population *source)
+{
+    if (projection->delay >= source->n_rows) {
+        return 0;
+    }
+    if (!projection->source_delays) {
+        return 1;
+    }
+    if (!is_in_network(spikerig_header_of(network), projection->source_delays, (source->size + 3) / 4)) {
+        return 0;
+    }
+    const uint8_t *delays = (const uint8_t *)(network + projection->source_delays);
+    for (uint32_t i = 0; i < source->size; i++) {
+        if (delays[i] >= source->n_rows - projection->delay) {
+            return 0;
+        }
+    }
+    return 1;
+}
+
 static int projection_is_sound(const uint32_t *network, const spikerig_projection *projection, uint32_t n_targets)
 {
     const spikerig_header *header = spikerig_header_of(network);
@@ -130,7 +151,7 @@ static int projection_is_sound(const uint32_t *network, const spikerig_projectio
         return 0;
     }
     const spikerig_population *source = spikerig_populations(network) + projection->source;
-    if (projection->delay >= source->n_rows) {
+    if (!delays_are_sound(network, projection, source)) {
         return 0;
     }
     switch (projection->kind) {

@@ -13,7 +13,8 @@
 
 #define VOLTAGE_MAX 8388607 /* 2^23 - 1 */
 #define NEVER_SATURATED 0x400000u /* 2^22, a size of voltage that is quick to test for */
-#define MAX_EVENTS 128u     /* at most 257 bytes can be added up in 16 bits */
+#define WAITING 0x40000000u      /* marks the current of a neuron that waits */
+#define MAX_EVENTS 96u     /* at most 257 bytes can be added up in 16 bits */
 #define WEIGHT_OFFSET 128u  /* is added to each dense weight, which makes it unsigned */
 #define EVEN_BYTES 0x00FF00FFu
 
@@ -24,18 +25,21 @@
 #define NOT_INLINED static
 #endif
 
+/* Clang would unroll a loop that already needs every register. */
+#ifdef __clang__
+#define NOT_UNROLLED _Pragma("clang loop unroll(disable)")
+#else
+#define NOT_UNROLLED
+#endif
+
 /* Some of the sources that emitted something in one step. */
 typedef struct {
-    const uint32_t *values; /* the source's row, or null if it holds spikes */
+    uint32_t are_spikes;
     uint32_t source_size;
     uint32_t count;
     uint32_t sources[MAX_EVENTS];
+    uint32_t values[MAX_EVENTS]; /* unused for spikes */
 } event_list;
-
-static uint32_t value_of(const event_list *events, uint32_t source)
-{
-    return events->values ? events->values[source] : 1;
-}
 
 static int32_t clipped(int32_t value, int32_t lowest, int32_t highest)
 {
@@ -80,16 +84,17 @@ NOT_INLINED void dense_spikes(const event_list *events, const uint32_t *block, u
 NOT_INLINED void dense_values(const event_list *events, const uint8_t *block, uint32_t scale, uint32_t *currents,
                            uint32_t size)
 {
-    const uint32_t *last = events->sources + events->count;
+    uint32_t count = events->count;
     uint32_t start = 0; /* cancels the weights' offset */
-    for (const uint32_t *source = events->sources; source != last; source++) {
-        start -= WEIGHT_OFFSET * events->values[*source];
+    for (uint32_t event = 0; event != count; event++) {
+        start -= WEIGHT_OFFSET * events->values[event];
     }
     for (uint32_t *end = currents + size; currents < end; currents += SPIKERIG_BLOCK) {
         uint32_t sums[SPIKERIG_BLOCK] = {start, start, start, start, start, start, start, start};
-        for (const uint32_t *source = events->sources; source != last; source++) {
-            const uint8_t *weights = block + SPIKERIG_BLOCK * *source;
-            uint32_t value = events->values[*source];
+        NOT_UNROLLED
+        for (uint32_t event = 0; event != count; event++) {
+            const uint8_t *weights = block + SPIKERIG_BLOCK * events->sources[event];
+            uint32_t value = events->values[event];
             sums[0] += value * weights[0];
             sums[1] += value * weights[1];
             sums[2] += value * weights[2];
@@ -160,16 +165,16 @@ static void deliver(const uint32_t *network, const spikerig_projection *projecti
 {
     const uint32_t *weights = network + projection->weights;
     if (projection->kind == SPIKERIG_DENSE) {
-        if (events->values) {
-            dense_values(events, (const uint8_t *)weights, projection->scale, currents, size);
-        } else {
+        if (events->are_spikes) {
             dense_spikes(events, weights, projection->scale, currents, size);
+        } else {
+            dense_values(events, (const uint8_t *)weights, projection->scale, currents, size);
         }
         return;
     }
     for (uint32_t i = 0; i < events->count; i++) {
         uint32_t source = events->sources[i];
-        uint32_t value = value_of(events, source) * projection->scale;
+        uint32_t value = (events->are_spikes ? 1 : events->values[i]) * projection->scale;
         if (projection->kind == SPIKERIG_SPARSE) {
             const uint32_t *first = network + projection->detail + source;
             sparse(weights + first[0], weights + first[1], value, currents);
@@ -192,25 +197,53 @@ static uint32_t lowest_bit(uint32_t word)
     return positions[(uint32_t)(power_of_two * 0x077CB531u) >> 27];
 }
 
-/* List the active sources in `row`, from number `first` on, until the list is full. Return where to go on. */
-static uint32_t list_events(event_list *events, const uint32_t *row, uint32_t first)
+/* List the sources in `row` whose values are not zero, from `first` on, until the list is full. Return where to go on. */
+static uint32_t list_values(event_list *events, const uint32_t *row, uint32_t first)
 {
-    uint32_t size = events->source_size;
     uint32_t count = 0;
-    if (events->values) {
-        for (; first < size && count < MAX_EVENTS; first++) {
-            events->sources[count] = first;
-            count += row[first] != 0;
+    for (; first < events->source_size && count < MAX_EVENTS; first++) {
+        events->sources[count] = first;
+        events->values[count] = row[first];
+        count += row[first] != 0;
+    }
+    events->count = count;
+    return first;
+}
+
+/* Return a bit for each of `count` sources from `first` on, which says whether its own delay is over. */
+NOT_INLINED uint32_t delayed_spikes(const uint32_t *network, const uint32_t *state,
+                                    const spikerig_projection *projection, uint32_t first, uint32_t count)
+{
+    const spikerig_population *source = spikerig_populations(network) + projection->source;
+    uint32_t newest = spikerig_row(network, state, projection->source, projection->delay) - source->rows;
+    const uint32_t *column = state + source->rows + first / 32;
+    const uint8_t *delays = (const uint8_t *)(network + projection->source_delays) + first;
+    uint32_t ring_words = source->n_rows * source->row_words;
+    uint32_t spikes = 0;
+    for (uint32_t i = 0; i < count; i++) {
+        uint32_t row = newest - delays[i] * source->row_words;
+        if (row > newest) { /* it has wrapped round */
+            row += ring_words;
         }
-    } else {
-        for (; first < size && count <= MAX_EVENTS - 32; first += 32) {
-            uint32_t spikes = row[first / 32];
-            if (size - first < 32) {
-                spikes &= ((uint32_t)1 << (size - first)) - 1;
-            }
-            for (; spikes; spikes &= spikes - 1) {
-                events->sources[count++] = first + lowest_bit(spikes);
-            }
+        spikes |= column[row] & (uint32_t)1 << i;
+    }
+    return spikes;
+}
+
+/* List the sources whose spikes arrive, from `first` on, until the list is full. Return where to go on. */
+static uint32_t list_spikes(event_list *events, const uint32_t *network, const uint32_t *state,
+                            const spikerig_projection *projection, uint32_t first)
+{
+    const uint32_t *row = state + spikerig_row(network, state, projection->source, projection->delay);
+    uint32_t count = 0;
+    for (; first < events->source_size && count <= MAX_EVENTS - 32; first += 32) {
+        uint32_t n_bits = events->source_size - first < 32 ? events->source_size - first : 32;
+        uint32_t spikes = row[first / 32] & 0xFFFFFFFF >> (32 - n_bits);
+        if (projection->source_delays) {
+            spikes = delayed_spikes(network, state, projection, first, n_bits);
+        }
+        for (; spikes; spikes &= spikes - 1) {
+            events->sources[count++] = first + lowest_bit(spikes);
         }
     }
     events->count = count;
@@ -223,10 +256,14 @@ static void project(const uint32_t *network, uint32_t *state, const spikerig_pro
     const spikerig_population *source = spikerig_populations(network) + projection->source;
     const uint32_t *row = state + spikerig_row(network, state, projection->source, projection->delay);
     event_list events;
-    events.values = source->emits_spikes ? 0 : row;
+    events.are_spikes = source->emits_spikes;
     events.source_size = source->size;
     for (uint32_t next = 0; next < source->size;) {
-        next = list_events(&events, row, next);
+        if (events.are_spikes) {
+            next = list_spikes(&events, network, state, projection, next);
+        } else {
+            next = list_values(&events, row, next);
+        }
         if (events.count) {
             deliver(network, projection, &events, state + target->currents, target->size);
         }
@@ -235,11 +272,12 @@ static void project(const uint32_t *network, uint32_t *state, const spikerig_pro
 
 /* Neurons */
 
-/* Return value * decay / 2^30, truncated towards zero, plus `bias`. A negative product is rounded up, not down. */
+/* Return value * decay / 2^30, truncated towards zero, plus `bias`. The top two bits of `value` are ignored. */
 static inline uint32_t decayed_plus(uint32_t value, int32_t decay, int32_t bias)
 {
-    uint32_t round_up = 0 - (value >> 31);
-    uint64_t product = (uint64_t)((int64_t)(int32_t)(value << 2) * decay);
+    uint32_t quadrupled = value << 2;
+    uint32_t round_up = 0 - (quadrupled >> 31); /* so that a negative product is not rounded away from zero */
+    uint64_t product = (uint64_t)((int64_t)(int32_t)quadrupled * decay);
     uint64_t addend = (uint64_t)(uint32_t)bias << 32 | round_up;
     return (uint32_t)((product + addend) >> 32);
 }
@@ -253,16 +291,27 @@ typedef struct {
     uint32_t *row;
 } neuron_arrays;
 
+/* Set the number of steps for which neuron `i` waits: while it is refractory, or until its late reset.
+ * Its next current is marked with a huge value, so that `update` needs no test of its own to send it to `settle`. */
+static void set_wait(const neuron_arrays *neurons, uint32_t i, uint32_t n_steps)
+{
+    neurons->waits[i] = n_steps;
+    if (n_steps) {
+        neurons->currents[i] += WAITING;
+    }
+}
+
 /* Finish the update of neuron `i`, whose voltage has been `charged`: it may wait, saturate or fire. */
-NOT_INLINED void settle(const neuron_arrays *neurons, const spikerig_parameters *parameters, uint32_t i, uint32_t charged)
+NOT_INLINED void settle(const neuron_arrays *neurons, const spikerig_parameters *parameters, uint32_t i,
+                        uint32_t charged)
 {
     uint32_t reset = neurons->population->reset;
     if (neurons->waits && neurons->waits[i]) {
-        neurons->waits[i]--;
+        set_wait(neurons, i, neurons->waits[i] - 1);
         if (reset != SPIKERIG_SUBTRACT_LATE) {
             return; /* it is refractory */
         }
-        charged -= (uint32_t)parameters->threshold;
+        charged -= WAITING + (uint32_t)parameters->threshold;
     }
     int32_t voltage = clipped((int32_t)charged, -VOLTAGE_MAX, VOLTAGE_MAX);
     neurons->voltages[i] = (uint32_t)voltage;
@@ -271,7 +320,7 @@ NOT_INLINED void settle(const neuron_arrays *neurons, const spikerig_parameters 
     }
     neurons->row[i / 32] |= (uint32_t)1 << i % 32;
     if (neurons->waits) {
-        neurons->waits[i] = neurons->population->wait_after_spike;
+        set_wait(neurons, i, neurons->population->wait_after_spike);
     }
     if (reset == SPIKERIG_RESET_TO_VALUE) {
         neurons->voltages[i] = (uint32_t)parameters->reset_voltage;
@@ -282,16 +331,15 @@ NOT_INLINED void settle(const neuron_arrays *neurons, const spikerig_parameters 
 
 /* Update the neurons from `first` to before `end`. `stride` is 1 if each has its own parameters, and 0 if not. */
 NOT_INLINED void update(const neuron_arrays *neurons, const spikerig_parameters *parameters, uint32_t stride,
-                     uint32_t first, uint32_t end)
+                        uint32_t first, uint32_t end)
 {
     uint32_t *currents = neurons->currents;
     uint32_t *voltages = neurons->voltages;
-    const uint32_t *waits = neurons->waits;
     for (uint32_t i = first; i != end; i++, parameters += stride) {
         uint32_t charged = decayed_plus(voltages[i], parameters->voltage_decay, parameters->voltage_bias) + currents[i];
         currents[i] = decayed_plus(currents[i], parameters->current_decay, parameters->current_bias);
-        int is_ordinary = (int32_t)charged <= parameters->threshold && charged + NEVER_SATURATED < 2 * NEVER_SATURATED;
-        if (is_ordinary && !(waits && waits[i])) {
+        int is_small = charged + NEVER_SATURATED < 2 * NEVER_SATURATED;
+        if (is_small && (int32_t)charged <= parameters->threshold) {
             voltages[i] = charged;
         } else {
             settle(neurons, parameters, i, charged);

@@ -75,6 +75,7 @@ typedef struct {
     uint32_t kind;
     uint32_t source;
     uint32_t delay;
+    uint32_t source_delays; /* 0, or the offset of a byte for each source of spikes, which is added to the delay */
     uint32_t scale;   /* multiplies every weight, modulo 2^32 */
     uint32_t weights; /* offset in the network */
     /* Sparse: the offset of a table of each source's first synapse, which ends with the number of synapses.
