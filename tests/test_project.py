@@ -81,7 +81,7 @@ def test_the_plug_in_is_found_by_its_entry_point_and_qualifies(tmp_path):
 
 @pytest.mark.parametrize(
     "page",
-    ["architecture", "semantics", "quantising", "conformance", "data", "predict", "logic", "features", "evolution"],
+    ["architecture", "semantics", "quantising", "boards", "conformance", "data", "predict", "logic", "features", "evolution"],
 )
 def test_a_pages_python_runs(page, tmp_path, monkeypatch, needs):
     needs("nest")

@@ -226,9 +226,8 @@ class LIFForm(IntegerForm[LIF]):
         return self.neurons.reset == "subtract"
 
     def with_zero_reset(self) -> Self:
-        """Neurons that start from zero stay as they are, since the shift would give them a start voltage instead."""
         lif = self.neurons
-        if self._has_own_dynamics() or not (lif.start_voltage.any() and lif.reset_voltage.any()):
+        if self._has_own_dynamics() or not lif.reset_voltage.any():
             return self
         return self.with_fields(
             threshold=lif.threshold - lif.reset_voltage,

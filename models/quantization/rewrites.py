@@ -27,7 +27,7 @@ class _Bypass(NamedTuple):
 
 
 def shift_resets_to_zero(net: Network) -> Network:
-    """Measure each voltage from its reset, in the populations that have both a start and a reset voltage."""
+    """Measure each voltage from its reset, in the populations whose reset voltage is not zero."""
     populations = dict(net.populations)
     for name, neurons in net.neurons.items():
         if form := neurons.integer_form():

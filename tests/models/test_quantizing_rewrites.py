@@ -108,6 +108,7 @@ RESETS = {
     "late": subtracting(reset_delay=True),
     "at once": subtracting(voltage_decay=0.7, threshold=0.5),
     "inclusive": subtracting(inclusive=True),
+    "to a reset voltage": layer(LIF(30, voltage_decay=0.9, current_decay=0.5, reset_voltage=-0.5)),
     "from a start": subtracting(reset_delay=True, start_voltage=0.8),
     "with a decay and a threshold for each neuron": subtracting(voltage_decay=DECAYS, threshold=DECAYS),
     "with a current": subtracting(current_decay=0.6, threshold=2, reset_delay=True),
