@@ -117,7 +117,8 @@ class Layer:
         """Return what the main population should have emitted in this run, as (samples, steps, neurons)."""
         n_steps = self._tracer.timeline.n_steps
         if len(self.outputs) != n_steps:
-            raise LayoutError(f"it runs for {len(self.outputs)} steps, but the example has {n_steps}")
+            self._tracer.history.settle(self._drives)  # a module that serves two layers is the likelier cause
+            raise LayoutError(f"the example has {n_steps} steps, but it runs for {len(self.outputs)}")
         outputs = torch.stack(self.outputs, dim=1).numpy()
         if self._equations.threshold is None:
             return np.asarray(outputs - per_neuron(self._parameter(self._equations.rest), self._shape))

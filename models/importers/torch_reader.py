@@ -113,7 +113,9 @@ def lower(module: nn.Module, readings: Sequence[Example], port_for: Callable[[Ex
             try:
                 return attempt.lower()
             except Exception as error:  # noqa: BLE001 - the model's own code may raise anything
-                failures.append(attempt.explain(error))
+                failure = attempt.explain(error)
+                # A model may run to its end under a wrong reading too, so that counts only for the likeliest one.
+                failures.append(failure if reading is readings[0] else failure._replace(has_returned=False))
     most_telling = max(
         failures, key=lambda failure: (failure.is_refusal, failure.has_returned, failure.n_modules_passed)
     )

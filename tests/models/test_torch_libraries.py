@@ -93,7 +93,7 @@ class Around(nn.Module):
         if isinstance(self.neurons, norse.module.snn.SNN | norse.module.snn.SNNRecurrent):
             return self.neurons(x.transpose(0, 1))[0].transpose(0, 1)
         outputs = []
-        state = []
+        state = [torch.zeros_like(x[:, 0])] * 3 if isinstance(self.neurons, snntorch.RSynaptic) else []
         for frame in x.unbind(1):
             result = self.neurons(frame, *state)
             output, *state = result if isinstance(result, tuple) else [result]
@@ -145,8 +145,6 @@ def test_a_default_neuron_is_exact_or_refused_by_name(library, name):
 @pytest.mark.parametrize("reset", ["subtract", "zero", "none"])
 @pytest.mark.parametrize("kind", [snntorch.Leaky, snntorch.Synaptic, snntorch.RLeaky, snntorch.RSynaptic])
 def test_snntorchs_resets_with_parameters_for_each_neuron(kind, reset, reset_delay):
-    if kind is snntorch.RSynaptic and not reset_delay:
-        pytest.skip("snnTorch's own RSynaptic fails without reset_delay, unless it is given its spikes.")
     beta = torch.tensor([1.3, 0.9, 0.5, 0.7, -0.2])  # two of them are clamped
     options = {"beta": beta, "threshold": 0.3 + torch.rand(WIDTH), "learn_beta": True, "learn_threshold": True}
     assert_exact(Around(default(kind, reset_mechanism=reset, reset_delay=reset_delay, **options)))

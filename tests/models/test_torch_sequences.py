@@ -209,7 +209,7 @@ def test_a_mistake_in_the_model_is_shown_as_it_is():
 def test_a_wrong_width_or_number_of_steps_is_named():
     with pytest.raises(InputError, match=r"in 'fc' \(Linear\).*shapes cannot be multiplied"):
         spikerig.from_torch(Loop(plain), torch.rand(N, T, F + 1))
-    with pytest.raises(UnsupportedError, match=f"runs for {T} steps, but the example has 30"):
+    with pytest.raises(UnsupportedError, match=f"the example has 30 steps, but it runs for {T}"):
         spikerig.from_torch(Still(), torch.rand(N, 1, 6, 6), steps=30)
 
 

@@ -115,7 +115,8 @@ def _state_names(module: nn.Module) -> tuple[str, ...]:
 def _reset(module: Any, kind: type) -> Reset:
     """The constructor fixes `state_function`, which a later change of `reset_mechanism` does not replace."""
     mechanism = ("_base_sub", "_base_zero", "_base_int").index(module.state_function.__name__)
-    is_late = getattr(module, "reset_delay", True)
+    # RSynaptic works out an immediate reset, but discards it.
+    is_late = getattr(module, "reset_delay", True) or kind is snntorch.RSynaptic
     if not is_late and mechanism != module.reset_mechanism_val:
         raise UnsupportedError("its reset_mechanism was changed after it was made, so it mixes two resets")
     late: tuple[Reset, ...] = ("subtract late", "value" if kind is snntorch.Leaky else "value and pause", "none")
