@@ -11,15 +11,29 @@ from __future__ import annotations
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Context, Option
 
 from spikerig.host.cli.destinations import destination
-from spikerig.host.cli.options import Device, Json, Overwrite, Seed, parse_numbers
-from spikerig.host.cli.output import command
+from spikerig.host.cli.options import (
+    Device,
+    Dt,
+    InputRange,
+    Json,
+    Overwrite,
+    Readout,
+    Reset,
+    Seed,
+    Source,
+    parse_numbers,
+)
+from spikerig.host.cli.output import Output, command
 from spikerig.host.cli.presets import Config, Preset, is_given
 from spikerig.host.cli.samples import DeltaOption, Group, StepMs, TestGroup, show_training_axes
+
+if TYPE_CHECKING:
+    from spikerig.host.learning.runs import FineTuning, RunInfo
 
 _DATA = (
     "digits, cifar10, cifar100, fashion-mnist, an .npz or HDF5 file, a folder of IDX files, "
@@ -66,7 +80,9 @@ def train(
         int | None, Option(help="Samples in a batch, over all processes. By default, the data decides.")
     ] = None,
     optimizer: Annotated[str, Option(help="The optimiser: muon or sgd.")] = "muon",
-    rate: Annotated[float | None, Option(help="The learning rate. Default: 0.03, or 0.1 for sgd.")] = None,
+    rate: Annotated[
+        float | None, Option(help="The learning rate. Default: 0.03, 0.1 for sgd, or 0.003 to fine-tune a network.")
+    ] = None,
     label_smoothing: float = 0.1,
     time_weights: Annotated[
         str | None, Option(metavar="W,W,...", help="A weight for the loss at each time step.")
@@ -88,10 +104,21 @@ def train(
         ),
     ] = "last",
     members: Annotated[int, Option(help="The size of that population.")] = 6,
-    pretrain: Annotated[str | None, Option(help="Data to train on first, or a run whose model to go on from.")] = None,
+    pretrain: Annotated[
+        str | None,
+        Option(help="Data to train on first, a run whose model to go on from, or a network's file to fine-tune."),
+    ] = None,
     finetune_epochs: Annotated[
         int | None, Option(help="The epochs of fine-tuning for each member, or after --pretrain.")
     ] = None,
+    keep_neurons: Annotated[
+        bool, Option("--keep-neurons", help="In fine-tuning a network, keep even the features that Lava cannot run.")
+    ] = False,
+    dt: Dt = None,
+    source: Source = None,
+    reset: Reset = None,
+    input_range: InputRange = None,
+    readout: Readout = None,
     preset: Preset = "default",
     config: Config = None,
     seed: Seed = 0,
@@ -122,6 +149,8 @@ def train(
             "measure": info.measure,
         }
         if cluster.is_first():  # only that process is sure to have the run's files
+            if info.fine_tuning:
+                _show_fine_tuning(output, info, info.fine_tuning)
             rule = run.network().readout
             output.data["readout"] = rule
             measure = MEASURES[info.measure]
@@ -129,3 +158,33 @@ def train(
                 f"On the test split, the {info.bits}-bit network's {measure.title} is "
                 f"{measure.show(info.test_accuracy)}, by {READOUTS[rule]}. The run is in {out}."
             )
+
+
+def _show_fine_tuning(output: Output, info: RunInfo, summary: FineTuning) -> None:
+    """Say what was changed in the network, and compare the result with where it began."""
+    from spikerig.host.learning.runs import MEASURES
+
+    output.data["fine_tuning"] = summary
+    measure = MEASURES[info.measure]
+    source = "As given, in integers" if summary["source_is_integer"] else "In floats"
+    rounding = f"{'Changed, and plainly' if summary['changes'] else 'Plainly'} rounded to {info.bits} bits"
+    figures = {
+        source: (summary["source_validation_accuracy"], summary["source_test_accuracy"]),
+        rounding: (summary["rounded_validation_accuracy"], summary["rounded_test_accuracy"]),
+    }
+    if not summary["kept_rounding"]:
+        figures[f"Fine-tuned at {info.bits} bits"] = (info.validation_accuracy, info.test_accuracy)
+    rows = [[name, *map(measure.show, values)] for name, values in figures.items()]
+    output.table(["Network", f">Validation {measure.title}", f">Test {measure.title}"], rows)
+    for change in summary["changes"]:
+        output.say(f"Changed for Lava: {change}")
+    if summary["changes"]:
+        output.say("--keep-neurons would leave the network as it is.")
+    for obstacle in summary["lava_obstacles"]:
+        output.say(f"Lava cannot run the result: {obstacle}.", "yellow")
+    if summary["kept_rounding"]:
+        output.say(
+            "Fine-tuning did not reach plain rounding on the validation split, so the run keeps plain rounding. "
+            "Try a lower --rate, more --epochs or more data.",
+            "yellow",
+        )

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from spikerig.host import interchange
 from spikerig.host.data.front_ends import FrontEnd
 from spikerig.host.data.groups import Grouping
 from spikerig.host.learning import cade, cluster, evolution
@@ -21,6 +22,7 @@ from spikerig.host.learning.runs import Run, is_run
 from spikerig.models.architectures import catalog
 from spikerig.models.architectures.recurrent.config import RecurrentConfig
 from spikerig.models.architectures.sew.config import SewConfig
+from spikerig.models.formats import registry
 from spikerig.models.ir.network import Network
 from spikerig.support.errors import InputError, check_choice
 
@@ -28,6 +30,8 @@ if TYPE_CHECKING:
     from spikerig.host.data.datasets import Dataset
 
 _LEAST_STEPS = 400  # the fewest optimiser updates in a run, unless the epochs are given
+_LOAD_OPTIONS = ("dt", "source", "reset", "input_range")  # of `spikerig.load`
+_FOR_NETWORKS = (*_LOAD_OPTIONS, "readout", "keep_neurons")
 
 
 def train(
@@ -41,6 +45,7 @@ def train(
     preset: str = "default",
     overwrite: bool = False,
     device: str = "auto",
+    keep_neurons: bool = False,
     on_read: Callable[[Dataset], None] | None = None,
     **options: Any,
 ) -> Run:
@@ -56,8 +61,10 @@ def train(
         preset: Named values for the `options` that are not given.
         overwrite: Whether a finished run in `out` may be replaced.
         device: "auto", "cpu", "cuda" or "cuda:N". For an RSNN, "auto" is the CPU, which has its fast kernels.
+        keep_neurons: Whether a network that is fine-tuned keeps even the features that Lava cannot run.
         on_read: A function that is shown the data before the training begins.
         **options: The other options of `spikerig train`, such as `model`, `epochs`, `bits` and `seed`.
+            `pretrain` may also be a `Network`, which is then fine-tuned.
 
     Example:
         >>> run = spikerig.train("spoken_digits", "runs/a", model="rsnn")
@@ -65,6 +72,24 @@ def train(
     """
     check_choice("preset", preset, PRESETS)
     options = PRESETS[preset] | options
+    if isinstance(options.get("pretrain"), Run):
+        options["pretrain"] = options["pretrain"].folder
+    if to_tune := _network_to_tune(options):
+        if preset != "default" or delta or step_ms is not None:
+            raise InputError("A network that is fine-tuned keeps its own encoder and model, and takes no preset.")
+        recipe = _recipe(options)
+        grouping = Grouping.from_options(group, test_group)
+
+        from spikerig.host.learning.fine_tuning import Start, fine_tune
+
+        net, run = to_tune
+        with cluster.joined(device):
+            start = Start(net, keep_neurons, run)
+            return fine_tune(start, os.fspath(data), Path(out), recipe, overwrite, on_read, grouping)
+
+    for name in _FOR_NETWORKS:
+        if name in options or (keep_neurons and name == "keep_neurons"):
+            raise InputError(f"--{name.replace('_', '-')} applies only if --pretrain is a network's file.")
     if options.get("pretrain"):
         options["pretrain"] = os.fspath(options["pretrain"])
     parent = options.get("pretrain")
@@ -77,8 +102,7 @@ def train(
             raise InputError(f"--{name.replace('_', '-')} does not apply to the model {model}.")
     _check_names(options, _names(config_class, Recipe))
     config = config_class(**_own(config_class, options))
-    least_steps = 0 if "epochs" in options else _LEAST_STEPS
-    recipe = Recipe(**{"least_steps": least_steps} | _own(Recipe, options))
+    recipe = _recipe(options)
     front_end = FrontEnd(delta, step_ms)
     grouping = Grouping.from_options(group, test_group)
 
@@ -125,6 +149,40 @@ def evolve(
     data_name = None if data is None else os.fspath(data)
     with cluster.joined(device):
         return evolution.evolve(source, Path(out), settings, plan, data_name, overwrite, grouping=grouping).run
+
+
+def _recipe(options: Mapping[str, Any]) -> Recipe:
+    least_steps = 0 if "epochs" in options else _LEAST_STEPS
+    return Recipe(**{"least_steps": least_steps} | _own(Recipe, options))
+
+
+def _network_to_tune(options: dict[str, Any]) -> tuple[Network, Run | None] | None:
+    """Return the network that `pretrain` stands for, and its run if it has one, or None if it is data or a model.
+
+    The options that describe the network are then taken out of `options`.
+    """
+    given = options.get("pretrain")
+    if not given:
+        return None
+    run = Run.open(given) if not isinstance(given, Network) and is_run(given) else None
+    if run and run.has_model and not run.has_fixed_grid:
+        return None
+    is_file = not isinstance(given, Network) and not run
+    if is_file and not registry.format_of(Path(given)) and Path(given).suffix.lower() not in interchange.CHECKPOINTS:
+        return None
+
+    for name in sorted(_names(SewConfig, RecurrentConfig) & options.keys()):
+        raise InputError(f"--{name.replace('_', '-')} does not apply to a network that is fine-tuned.")
+    _check_names(options, {*_names(Recipe), *_FOR_NETWORKS})
+    load_options = {name: options.pop(name) for name in _LOAD_OPTIONS if name in options}
+    if is_file:
+        net = interchange.load(given, **load_options)
+    elif load_options:
+        raise InputError(f"--{next(iter(load_options)).replace('_', '-')} applies only to a network's file.")
+    else:
+        net = run.float_network() if run else given
+    options["pretrain"] = None if isinstance(given, Network) else os.fspath(given)
+    return replace(net, readout=options.pop("readout", net.readout)), run
 
 
 def _names(*settings_classes: Any) -> set[str]:

@@ -50,7 +50,7 @@ class Plan:
     Attributes:
         bits: The width of the weights. By default it is the source run's, or 8 for a network that is not a run.
         search: "weights" or "layers". The default is "layers", except for a trained run that keeps its width of 6 to 8
-            bits and has no `max_operations`.
+            bits, or a fine-tuned network that keeps any width, and has no `max_operations`.
         members: The population's size in a search over layers. A search over weights has a member per checkpoint.
         compensate: Whether a search over layers tries compensated rounding, in which correlated weights and the bias
             make up for each rounding error.
@@ -175,8 +175,10 @@ def evolve(
         test_score = score(chosen.net, dataset.test)
         rivals = final.compare(test_score, dataset.test)
 
+        loses_model = parent and parent.has_fixed_grid and plan.search == "layers"  # that search leaves its grid
         info = replace(
             info,
+            config=None if loses_model else info.config,
             bits=bits,
             clip=chosen.clip,
             validation_accuracy=final.fitness(chosen).accuracy,
@@ -241,7 +243,7 @@ def _calibration_samples(split: Split, indices: Array) -> Array:
 
 def _default_search(plan: Plan, bits: int, info: RunInfo) -> str:
     has_checkpoints = info.config is not None
-    keeps_fine_width = bits == info.bits and bits > _COARSE_BITS
+    keeps_fine_width = bits == info.bits and (bits > _COARSE_BITS or info.fine_tuning is not None)
     if has_checkpoints and keeps_fine_width and not plan.max_operations:
         return "weights"
     return "layers"

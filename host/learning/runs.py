@@ -17,15 +17,16 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from tokenize import TokenError
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypedDict
 
 import numpy as np
 
 from spikerig.host.learning import run_folder
 from spikerig.models.architectures import catalog
+from spikerig.models.architectures.tunable.config import TunedConfig
 from spikerig.models.ir import snn
 from spikerig.models.ir.network import Network
-from spikerig.models.quantization import quantize
+from spikerig.models.quantization import check_chip, quantize
 from spikerig.support.arrays import Array
 from spikerig.support.errors import InputError
 from spikerig.support.file_kinds import HTML_REPORT
@@ -34,7 +35,7 @@ from spikerig.support.files import check_version, check_writable, existing_file,
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from spikerig.models.architectures.catalog import Model
+    from spikerig.models.architectures.catalog import RunModel
 
 History: TypeAlias = Sequence[Mapping[str, float]]  # named figures for each epoch or generation
 
@@ -57,6 +58,30 @@ class Measure(NamedTuple):
 MEASURES = {"accuracy": Measure("accuracy", ".2%"), "r2": Measure("R²", ".4f")}
 
 
+class FineTuning(TypedDict):
+    """What a run that fine-tuned a network began with. *Plain rounding* is that network, rounded without any data.
+
+    Attributes:
+        source_is_integer: Whether the network was an integer one already.
+        source_validation_accuracy: Its accuracy on the validation split, as it was given.
+        source_test_accuracy: Its accuracy on the test split.
+        rounded_validation_accuracy: The accuracy of plain rounding on the validation split, after any `changes`.
+        rounded_test_accuracy: The same on the test split.
+        kept_rounding: Whether the run ended on plain rounding, because fine-tuning did not reach its accuracy.
+        changes: A sentence for each feature that was given up so that Lava can run the network.
+        lava_obstacles: What still keeps Lava from running it.
+    """
+
+    source_is_integer: bool
+    source_validation_accuracy: float
+    source_test_accuracy: float
+    rounded_validation_accuracy: float
+    rounded_test_accuracy: float
+    kept_rounding: bool
+    changes: Sequence[str]
+    lava_obstacles: Sequence[str]
+
+
 @dataclass(frozen=True)
 class RunInfo:
     """What `run.json` holds.
@@ -75,9 +100,10 @@ class RunInfo:
         settings: The options of the commands that made the run.
         measure: What the two accuracies are: a key of `MEASURES`.
         grouping: The fields of the `Grouping` that kept speakers or patients apart, if there was one.
+        fine_tuning: What the run began with, if that was a network and not a model.
     """
 
-    config: catalog.Config | None
+    config: catalog.RunConfig | None
     data: str
     data_digest: str
     seed: int
@@ -90,6 +116,7 @@ class RunInfo:
     settings: Mapping[str, Any] = field(default_factory=dict)
     measure: str = "accuracy"
     grouping: Mapping[str, Any] | None = None
+    fine_tuning: FineTuning | None = None
 
 
 @dataclass(frozen=True)
@@ -118,7 +145,7 @@ class Run:
             check_version(fields, VERSION, folder)
             del fields["version"]
             if fields["config"]:
-                fields["config"] = catalog.config_class(fields["config"]["model"])(**fields["config"])
+                fields["config"] = catalog.read_config(fields["config"])
             return cls(folder, RunInfo(**fields))
         except InputError:  # a subclass of ValueError, whose message the next clause would replace
             raise
@@ -129,6 +156,11 @@ class Run:
     def has_model(self) -> bool:
         """Whether the run has a torch model. One that was evolved from an imported network has none."""
         return bool(self.info.config)
+
+    @property
+    def has_fixed_grid(self) -> bool:
+        """Whether the model is a fine-tuned network, whose rounding no clips describe."""
+        return isinstance(self.info.config, TunedConfig)
 
     def float_network(self) -> Network:
         """Return the network before rounding."""
@@ -143,6 +175,9 @@ class Run:
             return Network.read(self.folder / run_folder.INTEGER_NETWORK)
         chip = chip or _OWN_CHIP
         floats = self.float_network()
+        if is_own_width and self.has_fixed_grid:
+            check_chip(floats, chip)
+            return self.network()
         if not is_own_width:  # the run's own clips suit only the width that it was trained for
             return quantize(floats, chip, bits)
         return quantize(floats, chip, bits, input_bits=self.input_bits(floats), clip=self.info.clip)
@@ -151,13 +186,15 @@ class Run:
         """Return the bits to which the run's model rounds the input of its float network, if it has a model."""
         return catalog.input_bits(self.info.config, floats) if self.info.config else None
 
-    def model(self, weights: Path | None = None) -> Model:
+    def model(self, weights: Path | None = None) -> RunModel:
         """Return the torch model in evaluation mode, with the final weights or those in the file `weights`."""
         from safetensors import SafetensorError
         from safetensors.torch import load_file
 
         if self.info.config is None:
-            raise InputError(f"{self.folder} was evolved from an imported network, so it has no torch model.")
+            raise InputError(
+                f"{self.folder} holds an imported network that was only rounded or evolved, so it has no torch model."
+            )
         path = existing_file(weights or self.folder / run_folder.WEIGHTS)
         model = catalog.rebuild(self.info.config, self.float_network(), self.info.bits)
         model.clip = self.info.clip
@@ -265,7 +302,7 @@ def save_model(
     info: RunInfo,
     fingerprints: Array,
     *,
-    model: Model,
+    model: RunModel,
     checkpoints: Sequence[Mapping[str, Tensor]],
 ) -> Run:
     """Write a run that has a torch `model`, with the `checkpoints` that `evolve` starts from.

@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -28,6 +28,9 @@ from spikerig.models.ir.network import Network
 from spikerig.support import progress
 from spikerig.support.arrays import Array
 from spikerig.support.errors import InputError
+
+if TYPE_CHECKING:
+    from spikerig.models.architectures.catalog import Model
 
 Generations: TypeAlias = Sequence[cade.Generation[Fitness]]
 
@@ -98,6 +101,8 @@ def search_weights(optimiser: Optimiser, run: Run | None, bits: int) -> SearchRe
 
     if run is None or not run.has_model:
         raise InputError("Only a trained run has checkpoints to cross: use --search layers.")
+    if run.has_fixed_grid and bits != run.info.bits:
+        raise InputError(f"A fine-tuned network's checkpoints are for {run.info.bits} bits: use --search layers.")
     model = run.model()  # each member is loaded into this one model in turn
     model.bits = bits
     members = weight_search.first_members(run)
@@ -156,7 +161,9 @@ class LayerSearch:
     def __init__(self, optimiser: Optimiser, run: Run | None, floats: Network, bits: int, samples: Array) -> None:
         self._optimiser = optimiser
         self._judge = optimiser.judge
-        self._trained_run = run if run and run.has_model else None
+        self._trained_run = run if run and run.has_model and not run.has_fixed_grid else None
+        # No clips give a fine-tuned network's rounding back, so at its own width it competes as it is.
+        self._fine_tuned_run = run if run and run.info.fine_tuning and bits == run.info.bits else None
         input_bits = run.input_bits(floats) if run else None
         self._tuner = LayerTuner(floats, bits, input_bits, samples)
         self._named_clips = self._tuner.usual_clips()
@@ -187,7 +194,18 @@ class LayerSearch:
         rivals["The last members' average"] = self._candidate(centre, np.mean(members, axis=0))
         start = self._candidate(plain)
         finalists = [evolved, *rivals.values()]
-        return SearchResult(f"Plain rounding, at {plain.name}", start, rivals, finalists, _history(generations))
+        start_name = f"Plain rounding, at {plain.name}"
+        if self._fine_tuned_run:
+            rivals[start_name] = start
+            finalists.append(start)
+            start_name = "The run's own network"
+            start = self._own_candidate(self._fine_tuned_run)
+        return SearchResult(start_name, start, rivals, finalists, _history(generations))
+
+    def _own_candidate(self, run: Run) -> Candidate:
+        net = run.network()
+        save = partial(save_run, floats=run.float_network(), net=net)
+        return Candidate(net, self._judge(lambda: net), run.info.clip, save)
 
     def _try_clips(self, compensate: bool) -> list[_Rounding]:
         roundings = []
@@ -208,7 +226,7 @@ class LayerSearch:
 
     def _candidate_with_model(self, tuned: Tuned, run: Run) -> Candidate:
         """Judge `tuned` after loading it into the run's torch model, as it will be saved with float32 weights."""
-        model = run.model()
+        model = cast("Model", run.model())
         model.bits = self._tuner.bits
         model.adopt(tuned.net, tuned.clip)
         net = model.integer_network()

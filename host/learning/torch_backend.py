@@ -18,7 +18,7 @@ from spikerig.support import progress
 from spikerig.support.errors import InputError
 
 if TYPE_CHECKING:
-    from spikerig.models.architectures.catalog import Model
+    from spikerig.models.architectures.catalog import RunModel
 
 _BATCH_SIZE = 16
 
@@ -33,7 +33,7 @@ class TorchModel(Backend):
 
     name = "torch"
 
-    def __init__(self, model: Model, net: Network) -> None:
+    def __init__(self, model: RunModel, net: Network) -> None:
         self.model = model
         self.net = net
 

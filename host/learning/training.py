@@ -31,6 +31,7 @@ from spikerig.host.learning.scoring import fastest_target, measure_name, score
 from spikerig.host.learning.stage_runner import StageRunner
 from spikerig.host.learning.stages import Stage, plan_stages
 from spikerig.host.learning.trainer import weights_of
+from spikerig.models.architectures.tunable.config import TunedConfig
 from spikerig.support.errors import InputError
 
 if TYPE_CHECKING:
@@ -70,6 +71,8 @@ def train(
         if recipe.pretrain and is_run(recipe.pretrain):
             parent = Run.open(recipe.pretrain)
             parent_model = parent.model()
+            if isinstance(parent_model.config, TunedConfig):
+                raise InputError(f"{parent.folder} holds a fine-tuned network, which `fine_tuning.fine_tune` takes.")
             config = parent_model.config
             base_weights = weights_of(parent_model)
             encoder = parent.float_network().encoder
@@ -79,17 +82,17 @@ def train(
         family = family.fitted(data)
         recipe = _recipe_for(family, data, recipe)
         stages = _plan(family, data, recipe, parent)
-        split_seed = _split_seed(data, recipe, parent)
+        seed = split_seed(data, recipe, parent)
         # Only the first stage can have other data than `data`: that of pre-training.
         fingerprints = provenance.learned_from([stages[0].data, data], parent)
-        journal = Journal(out, _decisive_settings(data, family.config, recipe), overwrite)
+        journal = Journal(out, {"model": asdict(family.config)} | decisive_settings(data, recipe), overwrite)
         if on_read:
             on_read(data)
 
         def build_model(stage: Stage) -> Model:
             return _new_model(family, stage.data, stage.recipe)
 
-        state = StageRunner(build_model, family.augmentation(data), split_seed, journal).run(stages, base_weights)
+        state = StageRunner(build_model, family.augmentation(data), seed, journal).run(stages, base_weights)
 
         # The best member is the run's own model, and is kept as the last of its checkpoints.
         best_weights = state.members.pop(state.best.position)
@@ -100,7 +103,7 @@ def train(
             family.config,
             data=absolute_name(source),
             data_digest=data.digest(),
-            seed=split_seed,
+            seed=seed,
             bits=recipe.bits,
             clip=state.best.clip,
             validation_accuracy=state.best.accuracy,
@@ -134,7 +137,7 @@ def _plan(family: Family[Any], data: Dataset, recipe: Recipe, parent: Run | None
     return plan_stages(data, recipe, family.n_time_steps(data), pretraining_data, parent_digest)
 
 
-def _split_seed(data: Dataset, recipe: Recipe, parent: Run | None) -> int:
+def split_seed(data: Dataset, recipe: Recipe, parent: Run | None) -> int:
     """Return the seed of the validation split.
 
     A `parent` that was trained on the same data passes its seed on. Another split would hold samples that it has seen.
@@ -144,12 +147,12 @@ def _split_seed(data: Dataset, recipe: Recipe, parent: Run | None) -> int:
     return recipe.seed
 
 
-def _decisive_settings(data: Dataset, config: Config, recipe: Recipe) -> dict[str, object]:
-    """Return all that decides a run's result. An unfinished run resumes only if these are the same."""
+def decisive_settings(data: Dataset, recipe: Recipe) -> dict[str, object]:
+    """Return all but the model that decides a run's result. An unfinished run resumes only if these are the same."""
     settings = asdict(recipe)
     if recipe.augment:  # a run that spikerig 0.1.0 began does not state this, and must still resume
         del settings["augment"]
-    return {"model": asdict(config), "settings": settings, "data": data.digest(), "processes": cluster.size()}
+    return {"settings": settings, "data": data.digest(), "processes": cluster.size()}
 
 
 def _new_model(family: Family[Any], data: Dataset, recipe: Recipe) -> Model:

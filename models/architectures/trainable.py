@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from spikerig.models.ir.network import Network
 from spikerig.models.ir.readout import Readout
+from spikerig.support.errors import InputError
 
 MAX_COARSE_BITS = 5  # with so few levels, it pays to clip the rare large weights, to resolve the many small ones
 
@@ -92,9 +93,14 @@ class Trainable(nn.Module, ABC):
         self.keep_to_grid(self.choose_clip())
 
     def load_pretrained(self, weights: Mapping[str, Tensor]) -> None:
-        """Start from another model's state dict. Skip tensors of another shape, such as a head for other classes."""
+        """Start from another model's state dict.
+
+        Tensors of another shape are skipped, such as a head for other classes, and so are those that this model lacks.
+        """
         own = self.state_dict()
-        fitting = {key: tensor for key, tensor in weights.items() if tensor.shape == own[key].shape}
+        fitting = {key: tensor for key, tensor in weights.items() if key in own and tensor.shape == own[key].shape}
+        if not fitting:
+            raise InputError("None of the pre-trained weights fits this model, so they are from another kind of model.")
         self.load_state_dict(fitting, strict=False)
 
 

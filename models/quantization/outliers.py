@@ -55,13 +55,13 @@ def split_outliers(layer: Layer) -> Layer:
         if isinstance(projection, STDP) or not is_outlier.any():
             incoming.append(projection)
             continue
-        incoming.append(_keep_only(projection, ~is_outlier))
+        incoming.append(keep_only(projection, ~is_outlier))
 
         remaining = is_outlier
         while remaining.any():
             least_size = sizes[remaining].max() / 2 ** (layer.bits // 2)
             group = remaining & (sizes > least_size)
-            outliers.append(_dense_to_sparse(_keep_only(projection, group)))
+            outliers.append(dense_to_sparse(keep_only(projection, group)))
             origins.append(Origin(index, group))
             remaining = remaining & ~group
     if not outliers:
@@ -156,7 +156,7 @@ def _geometric_mean_weights(layer: Layer) -> Array:
     return np.where(counts > 0, means, 0)
 
 
-def _keep_only(projection: Projection, chosen: Array) -> Projection:
+def keep_only(projection: Projection, chosen: Array) -> Projection:
     """Return the projection with only the weights at which the mask `chosen` is true."""
     if not isinstance(projection, Sparse):
         return replace(projection, weight=np.where(chosen, projection.weight, 0))
@@ -166,7 +166,7 @@ def _keep_only(projection: Projection, chosen: Array) -> Projection:
     return replace(projection, **{name: getattr(projection, name)[chosen] for name in by_synapse})
 
 
-def _dense_to_sparse(projection: Projection) -> Projection:
+def dense_to_sparse(projection: Projection) -> Projection:
     """Drop the zeros of a dense projection, and leave any other as it is."""
     if not isinstance(projection, Dense):
         return projection

@@ -42,9 +42,9 @@ class Recurrence(NamedTuple):
         weight: The weights, as (targets, sources).
         delays: For each source neuron, the whole number of steps that its spikes take, from 1 up. None means 1 for all.
         gradient_share: The share of the gradient that flows back through the weights into the spikes. Below 1, it keeps
-            the gradients of long sequences from exploding.
+            the gradients of long sequences from exploding. It is one number, or one for each source neuron.
     """
 
     weight: Tensor
     delays: Tensor | None = None
-    gradient_share: float = 1.0
+    gradient_share: Tensor | float = 1.0

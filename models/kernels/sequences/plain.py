@@ -48,14 +48,17 @@ def fire(drive: Tensor, dynamics: Dynamics, recurrence: Recurrence | None) -> Te
             state = state._replace(voltage=state.charged) if trains else state
             lif = lif._replace(voltage_bias=dynamics.voltage_bias - state.spikes * threshold)
         state = lif_torch.step(lif, state, step_drive)
-        # This curve's slope is the surrogate.
-        excess = state.charged - threshold
-        smooth = excess / (1 + _fixed(dynamics.sharpness) * excess.abs())
-        only_gradient = smooth - smooth.detach()
+        only_gradient = surrogate(state.charged - threshold, _fixed(dynamics.sharpness))
         trains.append(state.spikes + only_gradient)
         if recurrence and line:
             line.send(state.spikes + only_gradient * recurrence.gradient_share)
     return torch.stack(trains, dim=1)
+
+
+def surrogate(excess: Tensor, sharpness: Tensor | float) -> Tensor:
+    """Return zeros that have a spike's surrogate gradient, for voltages that are `excess` above their thresholds."""
+    smooth = excess / (1 + sharpness * excess.abs())
+    return smooth - smooth.detach()
 
 
 class DelayLine:
