@@ -94,7 +94,7 @@ def like_ecgs(n_steps: int = 1301) -> Dataset:
 def like_digits(n_steps: int = 40) -> Dataset:
     """The levels of 32 bands, with one of 10 classes for each sample. The real clips have 36 steps on average."""
     rng = np.random.default_rng(0)
-    split = Split(rng.integers(256, size=(32, n_steps, 32), dtype=np.uint8), np.arange(32) % 10)
+    split = Split(rng.integers(256, size=(2700, n_steps, 32), dtype=np.uint8), np.arange(2700) % 10)
     return Dataset(split, split, list("0123456789"), has_steps=True)
 
 

@@ -83,7 +83,7 @@ def train(
     rate: Annotated[
         float | None, Option(help="The learning rate. Default: 0.03, 0.1 for sgd, or 0.003 to fine-tune a network.")
     ] = None,
-    label_smoothing: float = 0.1,
+    label_smoothing: Annotated[float | None, Option(help="Default: 0.1, or 0 with a label for each step.")] = None,
     time_weights: Annotated[
         str | None, Option(metavar="W,W,...", help="A weight for the loss at each time step.")
     ] = None,

@@ -85,8 +85,11 @@ class Batches:
         self._shuffled_pass: int | None = None
         self._shuffled_indices: Any = None
 
-    def draw(self, step: int, rank: int = 0, n_processes: int = 1) -> Batch:
-        """Return the batch of a training `step`, or the share of it that falls to process `rank` of `n_processes`."""
+    def draw(self, step: int, rank: int = 0, n_processes: int = 1, is_late: bool = False) -> Batch:
+        """Return the batch of a training `step`, or the share of it that falls to process `rank` of `n_processes`.
+
+        `is_late` says that training is nearly over, which makes the changes to sequences milder.
+        """
         pass_number, position = divmod(step, self.n_per_pass)
         first = position * self.batch_size
         whole_batch = self._order_of_pass(pass_number)[first : first + self.batch_size]
@@ -96,7 +99,7 @@ class Batches:
         _seed_torch(seed, self.device)
 
         if self._takes_sequences:
-            batch = self._as_tensors(self._sequences(own_share, seed))
+            batch = self._as_tensors(self._sequences(own_share, seed, is_late))
         else:
             batch = self._as_tensors((self._samples[own_share], self._labels[own_share]))
         if self.augment is not None and not isinstance(self.augment, SequenceAugmentation):
@@ -105,10 +108,11 @@ class Batches:
             return _mix_up(batch, self.recipe.mixup, self.n_classes)
         return batch
 
-    def _sequences(self, indices: Array, seed: int) -> splits.Batch:
+    def _sequences(self, indices: Array, seed: int, is_late: bool) -> splits.Batch:
         sequences = self._split.batch(indices)
         if isinstance(self.augment, SequenceAugmentation):
-            return self.augment.apply(sequences, np.random.default_rng(seed))
+            augment = self.augment.milder() if is_late else self.augment
+            return augment.apply(sequences, np.random.default_rng(seed))
         return sequences
 
     def _as_tensors(self, arrays: Iterable[Any]) -> Batch:

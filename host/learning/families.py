@@ -109,7 +109,7 @@ class Sew(Family[SewConfig]):
         if recipe.time_weights and len(recipe.time_weights) != n_steps:
             raise InputError(f"{n_steps} steps need as many loss weights, not {len(recipe.time_weights)}.")
         default_batch_size = _SMALL_BATCH_SIZE if len(data.train.x) < _LARGE_DATA_SAMPLES else _LARGE_BATCH_SIZE
-        return replace(recipe, batch_size=recipe.batch_size or default_batch_size)
+        return replace(recipe, batch_size=recipe.batch_size or default_batch_size, label_smoothing=recipe.smoothing)
 
     def augmentation(self, data: Dataset) -> Augmentation:
         return augment_pictures
@@ -142,7 +142,7 @@ class Recurrent(Family[RecurrentConfig]):
             raise InputError("An RSNN takes sequences of any length, so its loss has no weights for the time steps.")
         if recipe.mixup and (data.train.is_regression or data.train.labels_each_step):
             raise InputError("Mixup needs one class for each sample.")
-        return sequence_defaults.recipe_for(data, self.config, recipe)
+        return sequence_defaults.recipe_for(data, recipe)
 
     def augmentation(self, data: Dataset) -> Augmentation:
         return augmentation_for(data)

@@ -63,7 +63,7 @@ class Loss:
 
     def _of_answers(self, answers: Tensor, targets: Tensor) -> Tensor:
         if self._spread is None:
-            return nn.functional.cross_entropy(answers, targets, label_smoothing=self.recipe.label_smoothing)
+            return nn.functional.cross_entropy(answers, targets, label_smoothing=self.recipe.smoothing)
         is_known = ~targets.isnan()
         errors = (answers - targets.nan_to_num()) * is_known / answers.new_tensor(self._spread)
         return errors.square().sum() / is_known.sum().clamp(min=1)
@@ -83,7 +83,7 @@ class Loss:
         labels = targets.masked_fill(is_padding, NO_LABEL)
         classes_second = output.transpose(1, 2)  # torch's softmax is slow along a short last axis
         total = nn.functional.cross_entropy(
-            classes_second, labels, ignore_index=NO_LABEL, reduction="sum", label_smoothing=self.recipe.label_smoothing
+            classes_second, labels, ignore_index=NO_LABEL, reduction="sum", label_smoothing=self.recipe.smoothing
         )
         return total / (labels != NO_LABEL).sum().clamp(min=1)
 

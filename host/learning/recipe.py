@@ -37,6 +37,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 
+_DEFAULT_SMOOTHING = 0.1
 _MAX_MIXUP = 100
 _MAX_TIME_WEIGHT_SUM = 1e9
 
@@ -75,7 +76,7 @@ class Recipe:
     batch_size: int | None = None
     optimizer: str = "muon"
     rate: float | None = None
-    label_smoothing: float = 0.1
+    label_smoothing: float | None = None
     time_weights: Sequence[float] = ()
     shift: int | None = None
     flip: bool | None = None
@@ -105,7 +106,7 @@ class Recipe:
         as_count(self.seed, "seed")
         if not 0 < self.peak_rate <= 1:
             raise InputError(f"The rate must be above 0 and at most 1, not {self.rate}.")
-        if not 0 <= self.label_smoothing < 1:
+        if not 0 <= self.smoothing < 1:
             raise InputError(f"Label smoothing must be at least 0 and below 1, not {self.label_smoothing}.")
         if not 0 <= self.mixup <= _MAX_MIXUP:
             raise InputError(f"Mixup's alpha must be from 0 to {_MAX_MIXUP}, not {self.mixup}.")
@@ -113,6 +114,11 @@ class Recipe:
             has_usable_sum = 0 < sum(self.time_weights) < _MAX_TIME_WEIGHT_SUM
             if min(self.time_weights) < 0 or not has_usable_sum:
                 raise InputError("No step's loss weight may be negative, and one must be positive.")
+
+    @property
+    def smoothing(self) -> float:
+        """The label smoothing: `label_smoothing`, or else the usual amount."""
+        return _DEFAULT_SMOOTHING if self.label_smoothing is None else self.label_smoothing
 
     @property
     def peak_rate(self) -> float:

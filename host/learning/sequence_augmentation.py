@@ -1,7 +1,8 @@
 """Data augmentation for sequences: random changes that keep a model from overfitting its training set.
 
 Which changes leave a label true depends on what the data is, and its encoder tells that. A word is the same word if it
-is spoken faster or higher, and a gesture is the same gesture a little to the left. Of plain arrays, less is known.
+is spoken faster or higher, and a gesture is the same gesture a little to the left. A few channels of plain arrays are
+taken for sensors, such as electrodes, which would be placed a little differently on another day.
 """
 
 from __future__ import annotations
@@ -13,9 +14,13 @@ import numpy as np
 
 from spikerig.host.data.datasets import Dataset
 from spikerig.host.data.splits import Batch
-from spikerig.models.encoders import EventBins, LogMel
+from spikerig.host.learning.sequence_defaults import mean_length
+from spikerig.models.encoders import EventBins, LogMel, Resize
 from spikerig.models.encoders.log_mel import PEAK_LEVEL
 from spikerig.support.arrays import Array, Shape
+
+_FEWEST_STEPS_TO_STRETCH = 20  # a shorter sample cannot spare a step
+_MOST_SENSORS = 32  # more channels than this are taken for a raster or a picture, and not for separate sensors
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class SequenceAugmentation:
         zoom: The logarithm of the factor by which a picture is widened, and of another by which it is heightened.
         tilt: What is added to the levels of a spectrum, as a slope and a bend across its bands.
         gain: The logarithm of a factor on each channel.
+        crosstalk: What is added to each channel of every channel, divided by the root of their number.
         dropout: The chance that a channel is silenced for a whole sample.
         centre: The value that stands for silence in each channel.
     """
@@ -39,8 +45,13 @@ class SequenceAugmentation:
     zoom: float = 0.0
     tilt: float = 0.0
     gain: float = 0.0
+    crosstalk: float = 0.0
     dropout: float = 0.0
     centre: Array | float = 0.0
+
+    def milder(self) -> SequenceAugmentation:
+        """Return the changes for the end of training. Changed sensors are unlike real data, so they are left out."""
+        return SequenceAugmentation() if self.gain or self.dropout or self.crosstalk else self
 
     def apply(self, batch: Batch, rng: np.random.Generator) -> Batch:
         """Return `batch` with random changes."""
@@ -51,12 +62,23 @@ class SequenceAugmentation:
             x = self._moved(x, rng)
         if self.tilt:
             x = self._tilted(x, rng)
-        if self.gain or self.dropout:
-            factors = np.exp(_uniform(rng, self.gain, len(x), 1, *x.shape[2:]))
-            factors *= rng.random(factors.shape) >= self.dropout
-            centre = np.asarray(self.centre, np.float32)
-            x = (x - centre) * factors + centre
+        if self.gain or self.dropout or self.crosstalk:
+            x = self._through_other_sensors(x, rng)
         return batch._replace(x=x)
+
+    def _through_other_sensors(self, x: Array, rng: np.random.Generator) -> Array:
+        """Scale, silence and mix the channels. Each sample has a strength of its own, so some hardly change."""
+        n_samples, n_steps, *shape = x.shape
+        centre = np.asarray(self.centre, np.float32)
+        signal = (x.astype(np.float32) - centre).reshape(n_samples, n_steps, -1)
+        n_channels = signal.shape[2]
+        strength = rng.random((n_samples, 1, 1), np.float32)
+        factors = np.exp(strength * _uniform(rng, self.gain, n_samples, 1, n_channels))
+        signal *= factors * (rng.random(factors.shape) >= strength * self.dropout)
+        if self.crosstalk:
+            mixing = _uniform(rng, self.crosstalk / math.sqrt(n_channels), n_samples, n_channels, n_channels)
+            signal += signal @ (strength * mixing)
+        return np.asarray(signal.reshape(n_samples, n_steps, *shape) + centre)
 
     def _stretched(self, batch: Batch, rng: np.random.Generator) -> Batch:
         """Repeat or drop evenly spaced steps. Past a sample's new length, the padding repeats its last step."""
@@ -71,8 +93,9 @@ class SequenceAugmentation:
     def _moved(self, x: Array, rng: np.random.Generator) -> Array:
         """Move the channels, or the pixels. What comes in at an edge repeats that edge."""
         n_samples, n_steps, *shape = x.shape
-        sources = self._channel_sources(n_samples, x.shape[2], rng) if len(shape) == 1 else None
-        if sources is None:
+        if len(shape) == 1:
+            sources = self._channel_sources(n_samples, shape[0], rng)
+        else:
             sources = self._pixel_sources(n_samples, tuple(shape), rng)
         flat = x.reshape(n_samples, n_steps, -1)
         moved = np.empty(flat.shape, x.dtype)
@@ -113,17 +136,25 @@ class SequenceAugmentation:
 
 def augmentation_for(data: Dataset) -> SequenceAugmentation:
     """Return the changes that suit a data set of sequences."""
-    if data.train.is_regression:  # any change of a sample may change its targets
+    encoder = data.encoder
+    if data.train.is_regression or isinstance(encoder, Resize):  # any change may change the answer
         return SequenceAugmentation()
-    stretch = 0.0 if data.train.labels_each_step else 0.2
-    if isinstance(data.encoder, LogMel):
-        return SequenceAugmentation(stretch, shift=0.05, tilt=25)
-    if isinstance(data.encoder, EventBins):
-        is_camera = len(data.encoder.shape) > 1
-        return (
-            SequenceAugmentation(shift=0.07, turn=0.2, zoom=0.15) if is_camera else SequenceAugmentation(stretch, 0.05)
-        )
-    return SequenceAugmentation(gain=0.5, centre=data.port().offset)
+    if isinstance(encoder, LogMel):
+        return SequenceAugmentation(stretch=0.2, shift=0.05, tilt=25)
+    step_shape = data.train.x.shape[2:]
+    if isinstance(encoder, EventBins) and len(step_shape) > 1:
+        return SequenceAugmentation(shift=0.07, turn=0.2, zoom=0.15)
+    if isinstance(encoder, EventBins):
+        return SequenceAugmentation(stretch=0.2, shift=0.05)
+
+    stretch = 0.15 if mean_length(data) >= _FEWEST_STEPS_TO_STRETCH else 0.0
+    if math.prod(step_shape) > _MOST_SENSORS:
+        return SequenceAugmentation(stretch)
+    # Labels for each step come from few recordings, whose sensors a model would otherwise learn by heart.
+    strength = 1.0 if data.train.labels_each_step else 0.25
+    return SequenceAugmentation(
+        stretch, gain=1.2 * strength, dropout=0.2 * strength, crosstalk=3 * strength, centre=data.port().offset
+    )
 
 
 def _uniform(rng: np.random.Generator, most: float, *shape: int) -> Array:

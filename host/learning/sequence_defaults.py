@@ -13,6 +13,21 @@ from spikerig.host.learning.recipe import Recipe
 from spikerig.models.architectures.recurrent.config import RecurrentConfig
 from spikerig.models.ir.readout import Readout
 
+_LAYERS = 2
+_WIDTH = 128
+_WIDTH_FOR_LONG_SAMPLES = 64  # a step then takes a third of the time
+_LONG_SAMPLE_STEPS = 500
+_LENGTH_PER_MEMORY = 3
+_MEMORY_RANGE = (4, 150)
+_LENGTH_PER_DELAY = 4
+_DELAY_RANGE = (1, 16)
+
+_STEPS_PER_BATCH = 8192  # time steps, over all of a batch's samples
+_FEWEST_BATCHES_PER_PASS = 60
+_BATCH_SIZE_RANGE = (8, 32)
+_UPDATES = 4000
+_MOST_PASSES = 100
+
 
 def readout_for(data: Dataset) -> Readout:
     """Return the rule by which the output becomes an answer. A real target must not grow with the length."""
@@ -23,24 +38,32 @@ def readout_for(data: Dataset) -> Readout:
 
 def config_for(data: Dataset, config: RecurrentConfig) -> RecurrentConfig:
     """Fill in the settings of the model that were left open."""
-    n_steps = _usual_length(data)
+    n_steps = mean_length(data)
     return replace(
         config,
-        layers=config.layers or 2,
-        width=config.width or (64 if n_steps > 500 else 128),
-        memory=config.memory or _within(n_steps // 3, 4, 150),
-        longest_delay=config.longest_delay or _within(n_steps // 4, 1, 16),
+        layers=config.layers or _LAYERS,
+        width=config.width or (_WIDTH_FOR_LONG_SAMPLES if n_steps > _LONG_SAMPLE_STEPS else _WIDTH),
+        memory=config.memory or _within(n_steps // _LENGTH_PER_MEMORY, *_MEMORY_RANGE),
+        longest_delay=config.longest_delay or _within(n_steps // _LENGTH_PER_DELAY, *_DELAY_RANGE),
     )
 
 
-def recipe_for(data: Dataset, config: RecurrentConfig, recipe: Recipe) -> Recipe:
-    """Fill in the settings of training that were left open."""
-    batch_size = recipe.batch_size or max(_within(2**13 // _usual_length(data), 8, 32), 2 * cluster.size())
-    least_steps = recipe.least_steps and math.ceil(30 * len(data.train.y) / batch_size)
-    return replace(recipe, batch_size=batch_size, least_steps=least_steps)
+def recipe_for(data: Dataset, recipe: Recipe) -> Recipe:
+    """Fill in the settings of training that were left open. A recipe without `least_steps` keeps to its epochs."""
+    n_samples = len(data.train.y)
+    largest_useful = min(_STEPS_PER_BATCH // mean_length(data), n_samples // _FEWEST_BATCHES_PER_PASS)
+    batch_size = recipe.batch_size or max(_within(largest_useful, *_BATCH_SIZE_RANGE), 2 * cluster.size())
+    least_steps = recipe.least_steps
+    if least_steps:
+        least_steps = max(least_steps, min(_UPDATES, math.ceil(_MOST_PASSES * n_samples / batch_size)))
+    smoothing = recipe.smoothing
+    if recipe.label_smoothing is None and data.train.labels_each_step:
+        smoothing = 0.0
+    return replace(recipe, batch_size=batch_size, least_steps=least_steps, label_smoothing=smoothing)
 
 
-def _usual_length(data: Dataset) -> int:
+def mean_length(data: Dataset) -> int:
+    """Return the mean number of steps of the training samples."""
     lengths = data.train.lengths
     return int(data.train.x.shape[1] if lengths is None else np.mean(lengths))
 

@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from spikerig.host.learning.runs import Run, is_run
+from spikerig.models.ir.delays import Delayed
 from spikerig.models.ir.network import Network
+from spikerig.models.neurons import Integrator
 from spikerig.sim.backend import Backend, Trace, empty_trace
 from spikerig.sim.signals import Signals, extent
 from spikerig.support import progress
@@ -32,6 +34,8 @@ class TorchModel(Backend):
     """
 
     name = "torch"
+    kinds = Backend.kinds | {Integrator, Delayed}
+    later_fields = frozenset({"start_voltage"})
 
     def __init__(self, model: RunModel, net: Network) -> None:
         self.model = model

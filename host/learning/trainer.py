@@ -30,6 +30,7 @@ from spikerig.support.errors import InputError
 # The share of the steps, at the end, that are taken on the chip's grid. Coarse weights need longer to settle there.
 _SHARE_ON_GRID = 0.08
 _SHARE_ON_COARSE_GRID = 0.3
+_LATE_SHARE = 0.12  # of the steps, at the end, in which the augmentation may be milder
 
 _MIN_SAMPLES_PER_PROCESS = 2  # a batch norm needs two samples for a variance
 _MAX_STATISTICS_BATCHES = 32  # on which the batch norms are measured before they freeze
@@ -97,7 +98,8 @@ class Trainer:
         """Take one step."""
         if self.step == self.grid_step:
             self._move_to_grid()
-        batch = self.batches.draw(self.step, cluster.rank(), cluster.size())
+        is_late = self.step >= self.n_steps * (1 - _LATE_SHARE)
+        batch = self.batches.draw(self.step, cluster.rank(), cluster.size(), is_late)
         uses_bfloat16 = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=uses_bfloat16):
             logits = self._replica(batch.samples, by_step=True)

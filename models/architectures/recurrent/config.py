@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from spikerig.models.chips import SYNAPSE_DELAY_MAX
@@ -11,7 +12,9 @@ from spikerig.support.errors import InputError, check_choice
 
 NAME = "rsnn"
 
-_VALUE_BITS = 6
+_LEVELS_PER_DEVIATION = 8
+_FEWEST_VALUE_BITS = 4
+_MOST_VALUE_BITS = 8
 _MAX_LAYERS = 8
 _MAX_WIDTH = 4096
 _MAX_GROUPS = 16
@@ -54,8 +57,12 @@ class RecurrentConfig:
 
 
 def input_bits(port: Input) -> int:
-    """Return the bits to which the chip's input is rounded. Counts stay exact however few that is.
+    """Return the bits to which the chip's input is rounded: enough for steps of an eighth of a standard deviation.
 
     Each further bit doubles the first layer's worst-case current, for which its weights may have to give up a bit.
+    Counts stay exact however few bits they are given.
     """
-    return 1 if port.counts else _VALUE_BITS
+    if port.counts:
+        return 1
+    n_levels = (port.high - port.low) * float(port.scale.max()) * _LEVELS_PER_DEVIATION
+    return min(max(math.ceil(math.log2(n_levels + 1)), _FEWEST_VALUE_BITS), _MOST_VALUE_BITS)

@@ -25,10 +25,7 @@ from spikerig.models.kernels.sequences.dynamics import Dynamics, Recurrence
 
 _FASTEST_VOLTAGE = 2.0  # the time constant, in steps, with which the fastest group starts
 _CURRENT_TO_VOLTAGE_TIME = 0.25  # the first ratio of a group's two time constants
-# The gains with which the matrices start. Spikes vary less than standardised values, so their weights are larger.
-_VALUE_GAIN = 1.0
-_SPIKE_GAIN = 3.0
-_RECURRENT_GAIN = 1.5
+_RECURRENT_GAIN = 1.5  # with which the recurrent weights start
 _FIRST_READOUT_SIZE = 0.3
 _SHARPNESS = 10.0  # of the surrogate gradient
 _RECURRENT_GRADIENT_SHARE = 0.5
@@ -74,7 +71,7 @@ class RecurrentLayer(nn.Module):
         n_groups: The number of groups of neighbouring neurons. Each has one pair of decays.
         memory: The time constant with which the slowest group starts.
         longest_delay: The most steps that a spike takes to return to the layer.
-        reads_spikes: Whether the input is another layer's spikes, and not standardised values.
+        input_gain: The gain with which the input weights start. 1 suits standardised values.
 
     Attributes:
         groups: The neurons of each group.
@@ -85,7 +82,7 @@ class RecurrentLayer(nn.Module):
     group_of_neuron: Tensor
 
     def __init__(
-        self, n_inputs: int, width: int, n_groups: int, memory: int, longest_delay: int, reads_spikes: bool
+        self, n_inputs: int, width: int, n_groups: int, memory: int, longest_delay: int, input_gain: float
     ) -> None:
         super().__init__()
         self.groups = [slice(width * i // n_groups, width * (i + 1) // n_groups) for i in range(n_groups)]
@@ -94,8 +91,7 @@ class RecurrentLayer(nn.Module):
 
         self.input_weight = nn.Parameter(torch.randn(width, n_inputs) / math.sqrt(n_inputs))
         self.recurrent_weight = nn.Parameter(torch.randn(width, width) / math.sqrt(width))
-        first_gains = [_SPIKE_GAIN if reads_spikes else _VALUE_GAIN, _RECURRENT_GAIN]
-        self.log_gains = nn.Parameter(torch.tensor(first_gains).log())
+        self.log_gains = nn.Parameter(torch.tensor([input_gain, _RECURRENT_GAIN]).log())
         self.bias = nn.Parameter(torch.zeros(width))
         slowest_first = torch.linspace(math.log(memory), math.log(min(_FASTEST_VOLTAGE, memory)), n_groups)
         current_times = slowest_first + math.log(_CURRENT_TO_VOLTAGE_TIME)

@@ -8,6 +8,7 @@ the samples, and in an integer network rounds them too.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -25,7 +26,11 @@ from spikerig.models.neurons import Input
 from spikerig.support.arrays import Array
 from spikerig.support.errors import InputError
 
-_READOUT_TIME = 4.0  # the time constant with which the readout starts, in steps
+_SPIKE_GAIN = 3.0  # with which weights from spikes start, since spikes vary less than standardised values
+_MOST_EXACT_COUNT = 31
+# The time constant with which the readout starts.
+_READOUT_SHARE_OF_MEMORY = 1 / 16
+_LEAST_READOUT_TIME = 2.0  # in steps
 _MEAN_READOUT_GAIN = 5.0  # mean rates of firing differ little between classes, so their weights must be large
 
 
@@ -52,21 +57,23 @@ class RecurrentNet(Trainable):
         if not (config.layers and config.width and config.memory and config.longest_delay):
             raise InputError(f"A model needs all of its settings, but was given {config}.")
         self.config = config
-        self.task = task
+        port, port_gain = _port_for_chip(task.port)
+        self.task = task._replace(port=port)
         self.bits = bits
         self._grid_port: Input | None = None
 
         self.layers = []
         for number in range(1, config.layers + 1):
-            is_first = number == 1
-            n_inputs = task.port.size if is_first else config.width
+            n_inputs = port.size if number == 1 else config.width
+            gain = port_gain if number == 1 else _SPIKE_GAIN
             layer = RecurrentLayer(
-                n_inputs, config.width, config.decay_groups, config.memory, config.longest_delay, not is_first
+                n_inputs, config.width, config.decay_groups, config.memory, config.longest_delay, gain
             )
             self.add_module(f"layer{number}", layer)
             self.layers.append(layer)
         # An answer that is read at the last step must have gathered what came before.
-        readout_time = max(config.memory, _READOUT_TIME) if task.readout == "last" else _READOUT_TIME
+        share_of_memory = 1.0 if task.readout == "last" else _READOUT_SHARE_OF_MEMORY
+        readout_time = max(config.memory * share_of_memory, _LEAST_READOUT_TIME)
         readout_gain = _MEAN_READOUT_GAIN if task.readout == "sum" else 1.0
         self.head = LeakyReadout(config.width, task.n_outputs, readout_time, readout_gain)
 
@@ -163,3 +170,15 @@ class RecurrentNet(Trainable):
         x = lif_torch.encode(chip.inputs[PORT], samples, integer=True)
         voltages = run_in_integers(chip, self.layers, x.flatten(2))[READOUT]
         return (voltages / chip.neurons[READOUT].gain).float()
+
+
+def _port_for_chip(port: Input) -> tuple[Input, float]:
+    """Return the port that leaves the first layer's weights most bits, and the gain with which those should start.
+
+    Small counts enter as they are, and their scale moves into the weights. Large ones are rounded like any values.
+    """
+    if port.emits_spikes:
+        return port, _SPIKE_GAIN
+    if port.counts and port.high - port.low <= _MOST_EXACT_COUNT and port.scale.size == 1:
+        return replace(port, scale=1.0), float(port.scale.max())
+    return replace(port, counts=False), 1.0
