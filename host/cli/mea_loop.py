@@ -56,16 +56,29 @@ def replay(log: LogFile, target: Target = "engine", lava_python: LavaPython = No
         summary = replay_log(log, resolve_target(target, lava_python))
         output.data = summary
         is_closed_loop = "ticks" in summary
-        if is_closed_loop:
+        if "protocol" in summary:
+            _show_protocol(output, summary)
+        elif is_closed_loop:
             output.say(
                 f"{summary['ticks']:,} ticks, {summary['missed']:,} of them late; "
                 f"{summary['spikes_compared']:,} spikes compared."
             )
         else:
             show_summary(output, summary)
-        if not summary["complete"]:
+        if summary["complete"] is False:
             output.say("The run was cut short, and was replayed as far as its log goes.", "yellow")
         output.conclude(bool(summary["matches"]), "This is what the log has.", _describe_mismatch(summary, target))
+
+
+def _show_protocol(output: Output, summary: dict[str, Any]) -> None:
+    output.say(
+        f"The log has {summary['trains']:,} trains, {summary['spikes']:,} spikes and {summary['marks']:,} marks. "
+        "Each train was checked against the rig's limits again."
+    )
+    if summary["loops"]:
+        output.say(
+            "A log holds no code, so its loop's function was not run. In Python, replay(log, function=...) does."
+        )
 
 
 def _show_pulses(output: Output, summary: dict[str, Any]) -> None:
@@ -92,6 +105,8 @@ def _show_deadlines(output: Output, summary: dict[str, Any]) -> None:
 
 def _describe_mismatch(summary: dict[str, Any], target: str) -> str:
     """Return what to say if a replay on `target` does not match its log."""
+    if difference := summary.get("difference"):
+        return str(difference)
     if first := summary.get("first_mismatch"):
         where = "only in the log" if first["logged"] else f"only on {target}"
         return f"Output neuron {first['neuron']} is the first to differ: at tick {first['tick']} it fires {where}."

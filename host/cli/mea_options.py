@@ -26,7 +26,7 @@ NewLog = Annotated[Path | None, destination("A new file for the log. Default: me
 RealTime = Annotated[
     bool, Option("--real-time", help="Use the wall clock, not simulated time, even if the rig has no hardware.")
 ]
-LogFile = Annotated[Path, Argument(help="The log of mea calibrate, run or loop.")]
+LogFile = Annotated[Path, Argument(help="The log of mea calibrate, run or loop, or of your own protocol.")]
 
 
 def make_session(rig: str, log: Path | None, arm: bool, real_time: bool, seed: int) -> Session:

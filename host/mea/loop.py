@@ -11,9 +11,10 @@ import base64
 import heapq
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -23,11 +24,13 @@ from spikerig.models.ir.network import Network
 from spikerig.sim.backend import Backend, Link, connect
 from spikerig.support import progress
 from spikerig.support.arrays import Array
-from spikerig.support.errors import InputError
+from spikerig.support.errors import InputError, TargetError
+from spikerig.targets.mea.devices import Events
 from spikerig.targets.mea.dose import Lateness, Span
 from spikerig.targets.mea.log import Log
+from spikerig.targets.mea.pulses import Train
 from spikerig.targets.mea.rig import Rig
-from spikerig.targets.mea.safety import LateError, LimitError
+from spikerig.targets.mea.safety import LateError
 
 MIN_TICK_S = 1e-4
 MAX_TICK_S = 1.0
@@ -42,10 +45,10 @@ class Tally:
     Attributes:
         ticks: The ticks that were run.
         missed: The ticks that were finished after the next tick was due.
-        spikes: The recorded spikes that were fed to the network.
-        pulses: The network's output spikes that became pulses.
-        withheld: The output spikes that gave no pulse, since they came too soon after the last pulse, or too late.
-        late: The withheld spikes that were too late.
+        spikes: The recorded spikes that were fed to the network, or to the function in its place.
+        pulses: The pulses that were given, counting each channel.
+        withheld: The pulses that were asked for and not given, since they came too soon after the last, or too late.
+        late: The withheld pulses that were too late.
         delays_us: A histogram of the time from when a tick was due until it was finished, to two significant digits.
     """
 
@@ -66,6 +69,16 @@ class Tally:
             return math.nan
         n_within = np.cumsum([self.delays_us[delay] for delay in delays])
         return delays[int(np.searchsorted(n_within, share * self.ticks))]
+
+
+# The work of one tick. It is given the tick's index, the time when it is due, its spikes, and the loop's tally.
+TickWork: TypeAlias = Callable[[int, float, Events, Tally], None]
+
+
+def check_timing(seconds: float, tick: float) -> None:
+    """Refuse a loop's length or its `tick`, both in seconds, if it is out of range."""
+    if not (MIN_TICK_S <= tick <= MAX_TICK_S and tick <= seconds <= MAX_SECONDS):
+        raise InputError("A tick takes from 0.1 to 1,000 ms, and a loop from one tick to 100 days.")
 
 
 def check_fit(net: Network, n_electrodes: int, n_channels: int) -> None:
@@ -102,8 +115,7 @@ def run_loop(
         seconds: How long to run, by the rig's clock.
         tick: The seconds for one step of the network.
     """
-    if not (MIN_TICK_S <= tick <= MAX_TICK_S and tick <= seconds <= MAX_SECONDS):
-        raise InputError("A tick takes from 0.1 to 1,000 ms, and a loop from one tick to 100 days.")
+    check_timing(seconds, tick)
     header = {
         "tick": tick,
         "target": target if isinstance(target, str) else target.name,
@@ -133,20 +145,42 @@ def close_loop(rig: Rig, link: Link, log: Log, seconds: float, tick: float) -> T
     Each tick with any spikes goes to `log`. Late ticks catch up, and none is skipped. A loop that stays behind, or is
     behind when its time is up, disarms the rig and raises a `LimitError`.
     """
-    try:
-        tally = _run_ticks(rig, link, log, seconds, tick)
-    except LimitError:
-        rig.stimulator.stop()
-        raise
+
+    def step_network(index: int, due: float, spikes: Events, tally: Tally) -> None:
+        active = sorted(set(spikes.electrodes.tolist()))
+        fired = step(link, active)
+        if active or fired:
+            log.write("tick", tick=index, input=active, output=fired)
+        if fired:
+            _stimulate(rig, [rig.channels[neuron] for neuron in fired], due, tally)
+
+    with stopping_on_failure(rig):
+        tally = run_ticks(rig, log, rig.clock.now(), seconds, tick, step_network, rig.read)
     rig.confirm()  # so that a recorder which was lost near the end cannot pass for a silent culture
     return tally
 
 
-def _run_ticks(rig: Rig, link: Link, log: Log, seconds: float, tick: float) -> Tally:
+@contextmanager
+def stopping_on_failure(rig: Rig) -> Iterator[None]:
+    """Disarm `rig` if the block raises anything, Ctrl-C included, even if the caller goes on to catch it."""
+    try:
+        yield
+    except BaseException:
+        with suppress(TargetError):  # the block's own failure is the one to report
+            rig.stimulator.stop()
+        raise
+
+
+def run_ticks(
+    rig: Rig, log: Log, start: float, seconds: float, tick: float, work: TickWork, read: Callable[[], Events]
+) -> Tally:
+    """Do `work` in each `tick` for `seconds` from `start`, with the spikes that `read` takes from the `rig`.
+
+    Missed deadlines go to `log`. A loop that cannot keep up raises a `LimitError`.
+    """
     tally = Tally()
     queue = _SpikeQueue()
     lateness = Lateness(rig.stimulator.profile.limits.lateness_s)
-    start = rig.clock.now()
     seconds = min(seconds, rig.source.end - start)
     n_ticks = math.ceil(round(seconds / tick, 6))  # rounded first, so that floating point does not add a tick
     end = start + n_ticks * tick
@@ -156,22 +190,18 @@ def _run_ticks(rig: Rig, link: Link, log: Log, seconds: float, tick: float) -> T
     for i in ticks:
         due = start + (i + 1) * tick
         rig.wait_until(due)
-        events = rig.read()
+        events = read()
         queue.add(events.times, events.electrodes)
         heard = queue.take_until(due)
-        active = sorted(set(heard))
-        fired = step(link, active)
-        if active or fired:
-            log.write("tick", tick=i, input=active, output=fired)
-        _stimulate(rig, [rig.channels[neuron] for neuron in fired], due, tally)
+        work(i, due, heard, tally)
 
         now = rig.clock.now()
         delay = now - due
         tally.ticks += 1
-        tally.spikes += len(heard)
+        tally.spikes += len(heard.times)
         rounded_delay_us = float(f"{delay * 1e6:.1e}")  # to two digits, so that a long run needs few counters
         tally.delays_us[rounded_delay_us] += 1
-        if delay > tick:
+        if delay > tick + _ROUNDING_S:
             tally.missed += 1
             log.write("missed", tick=i, delay=delay)
         if lateness.is_late(due, now):
@@ -183,17 +213,23 @@ def _run_ticks(rig: Rig, link: Link, log: Log, seconds: float, tick: float) -> T
 
 def _stimulate(rig: Rig, channels: list[int], due: float, tally: Tally) -> None:
     """Send the rig's pulse on those `channels` that are ready for it, unless it is too late for that."""
-    ready = [channel for channel in channels if rig.stimulator.ready_at([channel]) <= rig.clock.now()]
+    rig.wait_out_sync()
+    ready = [channel for channel in channels if rig.is_ready([channel])]
     tally.withheld += len(channels) - len(ready)
-    if not ready:
-        return
+    if ready:
+        play_unless_late(rig, Train(tuple(ready), rig.pulse), due, tally)
+
+
+def play_unless_late(rig: Rig, train: Train, due: float, tally: Tally) -> float | None:
+    """Start a `train` that was `due`, and count its pulses. Return its time, or None if it was withheld as late."""
     try:
-        rig.fire(ready, due)
+        start = rig.play(train, due)
     except LateError:
-        tally.withheld += len(ready)
-        tally.late += len(ready)
-    else:
-        tally.pulses += len(ready)
+        tally.withheld += train.n_pulses
+        tally.late += train.n_pulses
+        return None
+    tally.pulses += train.n_pulses
+    return start
 
 
 class _SpikeQueue:
@@ -206,13 +242,15 @@ class _SpikeQueue:
         for spike in zip(times.tolist(), electrodes.tolist(), strict=True):
             heapq.heappush(self._heap, spike)
 
-    def take_until(self, due: float) -> list[int]:
-        """Remove the spikes up to the time `due`, and return their electrodes."""
+    def take_until(self, due: float) -> Events:
+        """Remove the spikes up to the time `due`, and return them in order of time."""
+        times = []
         electrodes = []
         while self._heap:
             time, electrode = self._heap[0]
             if time > due + _ROUNDING_S:
                 break
             heapq.heappop(self._heap)
+            times.append(time)
             electrodes.append(electrode)
-        return electrodes
+        return Events(np.array(times, float), np.array(electrodes, np.int64))

@@ -1,6 +1,7 @@
 """Rerunning a log. The recorded spikes are read back, and everything that was computed from them is computed again.
 
-A log is of an experiment or of a closed loop. A loop runs its network for one step in each *tick*.
+A log is of an experiment, of a closed loop, or of a lab's own protocol.
+A loop runs its network for one step in each *tick*.
 """
 
 from __future__ import annotations
@@ -9,22 +10,37 @@ import base64
 import json
 import os
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from spikerig.host.mea.loop import step
 from spikerig.models.ir.network import Network
 from spikerig.sim.backend import Backend, connect
+from spikerig.support.errors import InputError
 from spikerig.targets.mea.log import Record, read_log, reading
 
+if TYPE_CHECKING:
+    from spikerig.host.mea.protocols.functions import LoopFunction
 
-def replay(path: str | os.PathLike[str], target: str | Backend = "engine") -> dict[str, Any]:
+
+def replay(
+    path: str | os.PathLike[str], target: str | Backend = "engine", function: LoopFunction | None = None
+) -> dict[str, Any]:
     """Rerun the log at `path`: a closed loop's network on `target`, or an experiment's analysis. Nothing is stimulated.
 
+    A protocol's trains are checked against its rig's limits. If `function` is given, it gets the ticks of each of the
+    protocol's loops in turn, and must return what the log has. It should be in the state in which the run began.
+
     In the summary that it returns, "matches" says whether the result is the logged one, and is None if the log holds
-    nothing to compare with. "complete" is false if the logged run was cut short.
+    nothing to compare with. "complete" is false if the logged run was cut short, and None if the log cannot tell.
     """
     with reading(path):
         header, records = read_log(path)
+        if "protocol" in header:
+            from spikerig.host.mea.protocols.audit import audit  # that package imports this module
+
+            return audit(header, records, function)
+        if function:
+            raise InputError("This log has no loop that ran a function.")
         if "loop" in header:
             return _replay_loop(header, records, target)
         return _replay_experiment(header, records)

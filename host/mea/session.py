@@ -61,14 +61,7 @@ class Session:
 
         However the block ends, stimulation stops before the log does.
         """
-        log = Log(
-            self.log,
-            time=rig.clock.now(),
-            simulated=rig.clock.is_simulated,
-            rig=self.rig.model_dump(mode="json"),
-            electrodes=rig.source.electrodes,
-            **header,
-        )
+        log = Log(self.log, **rig.describe(), **header)
         with log, rig.stimulator:
             rig.arm(log)
             try:

@@ -20,7 +20,7 @@ import numpy as np
 
 from spikerig.support.arrays import Array
 from spikerig.support.errors import InputError, TargetError
-from spikerig.targets.mea.dose import Dose, Lateness
+from spikerig.targets.mea.dose import Dose, Lateness, rested_at
 from spikerig.targets.mea.pulses import Capabilities, Train
 from spikerig.targets.mea.safety import LateError, Profile, UnsafeError, approve
 
@@ -28,6 +28,8 @@ from spikerig.targets.mea.safety import LateError, Profile, UnsafeError, approve
 Journal: TypeAlias = Callable[[float, Train], None]
 # Called with the time of the train that was just journalled, if that train is withheld after all.
 Retraction: TypeAlias = Callable[[float], None]
+# Called with the time at which the device was stopped, if a journalled train still had pulses to give.
+Interruption: TypeAlias = Callable[[float], None]
 
 SYNC_US = 1000  # the length of a sync pulse
 _SPIN_S = 0.002  # a sleep can overrun by about this much, so a wait ends with busy-waiting
@@ -74,10 +76,11 @@ class SimulatedClock(Clock):
 class Stimulator(ABC):
     """The safety layer around a device. A driver fills in the private methods, and must add no public one.
 
-    So each train is checked, rounded and journalled before a driver sees it. One train plays at a time. After
-    any failure the device is told to stop, and is disarmed: a train is never sent twice. Reaching a limit on dose,
-    blind time or lateness is such a failure, and arming again does not clear what has been counted. The dose is an
-    electrode's count of pulses, and blind time is the time in which their artefacts hide spikes.
+    So each train is checked, rounded and journalled before a driver sees it. One train plays at a time, or
+    one on each channel if the device can overlap them. After any failure the device is told to stop, and is disarmed:
+    a train is never sent twice. Reaching a limit on dose, blind time or lateness is such a failure, and arming again
+    does not clear what has been counted. The dose is an electrode's count of pulses, and blind time is the time in
+    which their artefacts hide spikes.
 
     Args:
         capabilities: What the device can deliver.
@@ -97,10 +100,12 @@ class Stimulator(ABC):
         self._clock = clock
         self._journal: Journal | None = None  # None means disarmed
         self._retract: Retraction | None = None
+        self._note_interruption: Interruption | None = None
+        self._last_onset = -math.inf  # of any pulse that has been sent
         self._dose = Dose(profile)
         self._lateness = Lateness(profile.limits.lateness_s)
         self._deadline = math.inf  # the latest time at which the train that is being sent may begin
-        self._idle_at = -math.inf  # when the last train or sync pulse is sure to be over
+        self._idle_at = -math.inf  # when every train and sync pulse is sure to be over
         self._sync_ends_at = -math.inf
         self._rested_at = dict.fromkeys(profile.wiring, -math.inf)  # when each channel may give its next pulse
         self._closed = False
@@ -128,18 +133,27 @@ class Stimulator(ABC):
         return rounded
 
     @final
-    def arm(self, journal: Journal, retract: Retraction | None = None) -> None:
-        """Allow stimulation, until `stop`. `journal` is told of each train, and `retract` if it is then withheld."""
+    def arm(self, journal: Journal, retract: Retraction | None = None, interrupted: Interruption | None = None) -> None:
+        """Allow stimulation, until `stop`.
+
+        Args:
+            journal: Is told of each train before it is sent.
+            retract: Is told if that train is then withheld.
+            interrupted: Is told if `stop` cuts a train short.
+        """
         with self._stopping_on_failure():
             self._arm()
         self._journal = journal
         self._retract = retract
+        self._note_interruption = interrupted
 
     @final
     def ready_at(self, channels: Iterable[int] = ()) -> float:
-        """Return the time from which the device is idle, and a pulse on `channels` keeps to the limit on rate."""
-        rested_at = [self._rested_at.get(channel, -math.inf) for channel in channels]
-        return max([self._idle_at, *rested_at])
+        """Return the time from which a train may start on `channels`. Without any, return when the device is idle."""
+        rests = [self._rested_at.get(channel, -math.inf) for channel in channels]
+        if rests and self._capabilities.can_overlap:
+            return max([self._sync_ends_at, *rests])
+        return max([self._idle_at, *rests])
 
     @final
     def fire(self, train: Train, due: float | None = None) -> tuple[float, Train]:
@@ -159,9 +173,7 @@ class Stimulator(ABC):
         due = self._clock.now() if due is None else min(self._clock.now(), due)
         train = self.approve(train)
         self._clock.wait_until(self._sync_ends_at)  # wait, not refuse: the caller cannot foresee a brief sync pulse
-        early_s = self.ready_at(train.channels) - self._clock.now()
-        if early_s > _ROUNDING_S:
-            raise UnsafeError(f"This train comes {early_s * 1000:.3g} ms too soon after the last.")
+        self._check_ready(train)
         with self._stopping_on_failure():
             self._lateness.check(due, self._clock.now())
             self._load(train)
@@ -170,6 +182,18 @@ class Stimulator(ABC):
             self._journal(start, train)
             self._start_in_time(train, start, due)
         return start, train
+
+    def _check_ready(self, train: Train) -> None:
+        now = self._clock.now()
+        early_s = self.ready_at(train.channels) - now
+        if early_s <= _ROUNDING_S:
+            return
+        if any(self._rested_at[channel] - now > _ROUNDING_S for channel in train.channels):
+            max_hz = self._profile.limits.rate_hz
+            cause = f"A channel plays one train at a time, and its pulses keep to {max_hz:g} Hz."
+        else:
+            cause = "This stimulator cannot overlap trains: wait for the last to end, or interleave single pulses."
+        raise UnsafeError(f"This train comes {early_s * 1000:.4g} ms too soon after the last. {cause}")
 
     def _start_in_time(self, train: Train, start: float, due: float) -> None:
         """Start the train that was journalled at `start`, or take it back if it has become late meanwhile."""
@@ -194,10 +218,10 @@ class Stimulator(ABC):
         It began some time between `start` and `latest_start`. To be safe, the next train's wait counts from the latter.
         """
         latest_start = self._clock.now() + self._capabilities.guard_us / 1e6
-        last_onset = train.onsets(latest_start)[-1]
-        self._idle_at = latest_start + train.duration_us / 1e6
+        self._idle_at = max(self._idle_at, latest_start + train.duration_us / 1e6)
+        self._last_onset = max(self._last_onset, train.onsets(start)[-1])
         for channel in train.channels:
-            self._rested_at[channel] = last_onset + 1 / self._profile.limits.rate_hz
+            self._rested_at[channel] = rested_at(train, latest_start, self._profile)
         self._dose.add(train, start, lag=latest_start - start)
 
     def _take_back(self, start: float) -> None:
@@ -220,8 +244,14 @@ class Stimulator(ABC):
     def stop(self) -> None:
         """Disarm, and end any train that is playing."""
         self._journal = None
-        if not self._closed:
-            self._stop()
+        if self._closed:
+            return
+        self._stop()
+        now = self._clock.now()
+        is_cut_short = now < self._last_onset
+        self._last_onset = -math.inf
+        if is_cut_short and self._note_interruption:
+            self._note_interruption(now)
 
     @final
     def close(self) -> None:

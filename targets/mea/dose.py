@@ -7,6 +7,7 @@ whatever it hears is taken for an artefact. See `docs/mea-rigs.md`.
 
 from __future__ import annotations
 
+import bisect
 import copy
 import math
 from collections import deque
@@ -38,6 +39,12 @@ def blanked(train: Train, start: float, blank_s: float) -> list[Span]:
     """
     length = train.pulse.duration_us / 1e6 + blank_s
     return [Span(onset - EARLY_S, onset + length) for onset in train.onsets(start)]
+
+
+def rested_at(train: Train, start: float, profile: Profile) -> float:
+    """Return when the channels of a `train` that begins at `start` may give their next pulse."""
+    end = start + train.duration_us / 1e6
+    return max(end, train.onsets(start)[-1] + 1 / profile.limits.rate_hz)
 
 
 class _RecentCoverage:
@@ -79,6 +86,8 @@ class Dose:
         self._profile = profile
         self._drained_at = dict.fromkeys(profile.wiring, -math.inf)  # when each channel's excess will be zero
         self._blind = _RecentCoverage()
+        # `_blind` takes its spans in order of time. So a span waits here while an overlapping train could precede it.
+        self._coming_spans: list[Span] = []
 
     def check(self, train: Train, start: float) -> None:
         """Raise a `LimitError` if `train`, begun at the time `start`, would exceed a limit at any of its pulses."""
@@ -94,9 +103,10 @@ class Dose:
                     f"{limits.dose_pulses:,} pulses and {limits.sustained_hz:g} more for each second",
                     "dose",
                 )
+        self._count_spans_before(start)
         blind = self._blind.copy()  # since the train may yet be refused
         max_blind_s = WINDOW_S * limits.blind_percent / 100
-        for span in blanked(train, start, self._profile.blank_s):
+        for span in sorted(self._coming_spans + blanked(train, start, self._profile.blank_s)):
             if blind.add(span) > max_blind_s + _SLACK:
                 raise LimitError(
                     f"Blanking would leave the recorder blind for over {limits.blind_percent:g} % of {WINDOW_S:g} s",
@@ -107,8 +117,14 @@ class Dose:
         """Count a `train` that began at `start`, or up to `lag` seconds later."""
         for channel in train.channels:
             self._drained_at[channel] = self._drained_after(train, start, channel)
-        for span in blanked(train, start, self._profile.blank_s + lag):
+        self._coming_spans = sorted(self._coming_spans + blanked(train, start, self._profile.blank_s + lag))
+
+    def _count_spans_before(self, start: float) -> None:
+        """Count the spans that come before those of any train from the time `start` on."""
+        n_begun = bisect.bisect(self._coming_spans, start - EARLY_S, key=lambda span: span.start)
+        for span in self._coming_spans[:n_begun]:
             self._blind.add(span)
+        del self._coming_spans[:n_begun]
 
     def _drained_after(self, train: Train, start: float, channel: int) -> float:
         """Return when the channel's excess would be back at zero, were it given `train` at `start`."""

@@ -24,6 +24,7 @@ CAPABILITIES = Capabilities(
     max_amplitudes={"uA": 100, "mV": 2000},
     time_step_us=20,
     min_time_us=20,
+    can_overlap=True,
 )
 # The recorder's clock, against the rig's.
 _CLOCK_OFFSET_S = 1234.5

@@ -2,14 +2,18 @@
 
 The first line is the header. Each later one is a *record*, whose "kind" says what happened. A *train* of pulses is
 logged before it is sent. If it then proves too late to send, a "withheld" record follows, and cancels it.
+
+The header describes the rig. A *bare* log is one that was started without that, and then given to `Rig.arm`. The rig
+describes itself there in an "armed" record, which `read_log` moves into the header.
 """
 
 from __future__ import annotations
 
 import json
 import os
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
@@ -33,6 +37,9 @@ class Log:
     Args:
         path: A file that does not exist yet.
         header: Further fields for the first line.
+
+    Attributes:
+        counts: How many records of each kind have been written.
     """
 
     def __init__(self, path: str | os.PathLike[str], **header: Any) -> None:
@@ -40,12 +47,20 @@ class Log:
         check_new(self.path)
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self._file = self.path.open("xb")
-        started = datetime.now().astimezone().isoformat()
-        self._append({"format": FORMAT, "version": VERSION, "started": started} | header)
+        self.counts = Counter[str]()
+        self._has_rig = _describes_rig(header)
+        self._append({"format": FORMAT, "version": VERSION, "started": _date_and_time()} | header)
 
     def write(self, kind: str, **fields: Any) -> None:
         """Append a record of this `kind`, with these `fields`."""
         self._append({"kind": kind} | fields)
+        self.counts[kind] += 1
+
+    def describe_rig(self, description: Record) -> None:
+        """Append the `description` of the rig that is being armed, unless the log has one."""
+        if not self._has_rig:
+            self.write("armed", started=_date_and_time(), **description)
+            self._has_rig = True
 
     def write_train(self, time: float, train: Train) -> None:
         """Append a `train` that is about to be sent, at the rig's `time`."""
@@ -54,6 +69,15 @@ class Log:
     def write_withheld(self, time: float) -> None:
         """Take back the train that was just appended with this `time`, since it was not sent."""
         self.write("withheld", time=time)
+
+    def write_stopped(self, time: float) -> None:
+        """Note that the trains which were playing at `time` were cut short."""
+        self.write_after_failure("stopped", time=time)
+
+    def write_after_failure(self, kind: str, **fields: Any) -> None:
+        """Append a record if that is still possible, so that a full disk or a closed log does not hide the failure."""
+        with suppress(OSError, ValueError):
+            self.write(kind, **fields)
 
     def close(self) -> None:
         """Put the log on disk."""
@@ -90,6 +114,9 @@ def read_log(path: str | os.PathLike[str]) -> tuple[Record, Iterator[Record]]:
     if header is None:
         raise InputError(f"{path} is not a log that `spikerig mea` wrote.")
     check_version(header, VERSION, path)
+    if not _describes_rig(header):
+        header = _completed(header, path)
+        records = (record for record in records if record["kind"] != "armed")
     return header, _without_withheld_trains(records)
 
 
@@ -101,7 +128,33 @@ def reading(path: str | os.PathLike[str]) -> Iterator[None]:
     except InputError:
         raise
     except (LookupError, TypeError, ValueError) as error:
+        header, _ = read_log(path)
+        if not _describes_rig(header):
+            raise InputError(
+                f"{path} does not describe its rig, so its electrodes and blanking are unknown. That is so if no rig "
+                "was armed with it, if `spikerig serve` wrote it, or if release 0.1.0 wrote it from Python. "
+                "`read_log` still gives its records."
+            ) from None
         raise InputError(f"{path} is damaged, or is not the log of an experiment or a loop ({error!r}).") from None
+
+
+def _date_and_time() -> str:
+    return datetime.now().astimezone().isoformat()
+
+
+def _describes_rig(header: Record) -> bool:
+    return isinstance(header.get("rig"), dict) and "electrodes" in header
+
+
+def _completed(header: Record, path: Path) -> Record:
+    """Return the `header` of a bare log with its rig's description, as the header of a protocol."""
+    with suppress(InputError):  # a damaged line is reported when the caller reaches it
+        for record in _records(path):
+            if record.get("kind") == "armed":
+                del record["kind"]
+                settings = {key: value for key, value in header.items() if key not in ("format", "version", "started")}
+                return header | record | {"protocol": {"name": "", "settings": settings, "is_bare": True}}
+    return header
 
 
 def _without_withheld_trains(records: Iterator[Record]) -> Iterator[Record]:

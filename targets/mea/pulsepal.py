@@ -3,6 +3,9 @@
 It boots ready to give +5 V on a trigger input, and reports neither the start nor the end of a train. One output
 is reserved for the *sync* pulse, which tells the recorder when a train starts. The device counts time in *cycles* of
 50 us, and voltage in *steps* of its 16-bit converter.
+
+Trains never overlap. The firmware reads messages in the routine that times the pulses, so loading a second train
+could lengthen a phase of the first, and leave the charge unbalanced.
 """
 
 from __future__ import annotations

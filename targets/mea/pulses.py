@@ -56,6 +56,11 @@ class Train:
         """How long the train occupies the stimulator."""
         return self.count * self.period_us if self.count > 1 else self.pulse.duration_us
 
+    @property
+    def n_pulses(self) -> int:
+        """How many pulses it gives, over all its channels."""
+        return self.count * len(self.channels)
+
     def onsets(self, start: float) -> list[float]:
         """Return the time in seconds at which each pulse begins, if the first does at `start`."""
         return [start + i * self.period_us / 1e6 for i in range(self.count)]
@@ -72,6 +77,7 @@ class Capabilities:
         time_step_us: The resolution of its times.
         min_time_us: The shortest phase or pause that it can time.
         guard_us: How late it may act on a command, or finish one.
+        can_overlap: Whether it can start a train while another plays on other channels, and disturb neither.
     """
 
     channels: tuple[int, ...]
@@ -80,3 +86,4 @@ class Capabilities:
     time_step_us: float
     min_time_us: float
     guard_us: float = 0.0
+    can_overlap: bool = False

@@ -10,6 +10,7 @@ A *train* is a series of equal pulses. Each train also sends a sync pulse.
 from __future__ import annotations
 
 import bisect
+import math
 import os
 import signal
 import sys
@@ -25,7 +26,7 @@ from spikerig.targets.mea import drivers
 from spikerig.targets.mea.alignment import Alignment
 from spikerig.targets.mea.devices import NO_EVENTS, Clock, Events, SimulatedClock, SpikeSource, Stimulator
 from spikerig.targets.mea.dose import blanked
-from spikerig.targets.mea.log import Log
+from spikerig.targets.mea.log import Log, Record
 from spikerig.targets.mea.pauses import short_collections
 from spikerig.targets.mea.pulses import Train
 from spikerig.targets.mea.rigfile import RigFile, read_rig
@@ -33,12 +34,15 @@ from spikerig.targets.mea.safety import describe_arming
 
 SYNC_EVERY_S = 1.0
 _MAX_UNANSWERED = 12  # sync pulses in a row, which take 3 to 4 s, after which the recorder counts as lost
+_MAX_UNHEARD_S = 4.0  # after a train whose sync pulse has not come back, before the next must wait for one that does
 _MAX_LATENCY_S = 10.0  # a spike that took longer would come from a recorder that counts as lost
 _SYNC_RETRY_S = SYNC_EVERY_S / 4
 # `confirm` retries a sync pulse with exponential backoff. The uneven gaps also let `Alignment` tell the pulses apart.
 _FIRST_PATIENCE_S = 0.04
 _PATIENCE_FACTOR = 1.3
 _TIME_DECIMALS = 6  # of a spike's time, as the log has it
+_BRIEF_S = 0.01  # longer than a sync pulse or a lone pulse, with the time that a stimulator needs around it
+_ROUNDING_S = 1e-9  # so that floating point does not withhold a pulse that is exactly on time
 _POLL_S = 0.01
 _SIMULATED_POLL_S = 0.5
 _ENDING_SIGNALS = ("SIGTERM", "SIGHUP", "SIGBREAK")  # by name, since no system has all three
@@ -72,11 +76,23 @@ class Rig:
         self.alignment = None if source.shares_clock else Alignment(file.timing.sync_tolerance)
         self._log: Log | None = None
         self._unread: list[Events] = []
-        # Where each recent blanked span begins and ends, in order of time.
+        # Where each recent blanked span begins and ends, in order of time. No two overlap.
         self._blank_from: list[float] = []
         self._blank_to: list[float] = []
         self._synced_at = -SYNC_EVERY_S
         self._unanswered = 0  # sync pulses that were sent since one last came back
+        self._sync_ends_at = -math.inf
+        self._train_ends_at = dict.fromkeys(self.channels, -math.inf)  # at the latest, for each channel's last train
+        self._first_unheard_train = math.inf  # the start of the first train since a sync pulse last came back
+
+    def describe(self) -> Record:
+        """Return what a log must know of this rig, with the time on its clock."""
+        return {
+            "time": self.clock.now(),
+            "simulated": self.clock.is_simulated,
+            "rig": self.file.model_dump(mode="json"),
+            "electrodes": self.source.electrodes,
+        }
 
     def arm(self, log: Log) -> None:
         """Allow stimulation, and show the pulse's charge and each limit above its default on stderr.
@@ -85,8 +101,9 @@ class Rig:
         """
         print(describe_arming(self.pulse, self.stimulator.profile), file=sys.stderr)
         self.read()  # drop the spikes from before the log
+        log.describe_rig(self.describe())
         self._log = log
-        self.stimulator.arm(log.write_train, log.write_withheld)
+        self.stimulator.arm(log.write_train, log.write_withheld, log.write_stopped)
 
     def fire(self, channels: Iterable[int], due: float | None = None) -> float:
         """Send the rig's pulse on `channels` now, and return its time. `due` is as for `play`."""
@@ -97,11 +114,36 @@ class Rig:
 
         `due` is when it should have begun, which by default is now. If that is too long ago, it is a `LateError`.
         """
+        if due is None:
+            due = self.clock.now()
+        self._check_recorder()
         start, train = self.stimulator.fire(train, due)
         if self.alignment:
             self.alignment.mark(start)
-        self._blank(train, start)
+            self._first_unheard_train = min(self._first_unheard_train, start)
+        max_lag = self.clock.now() - start + self.stimulator.capabilities.guard_us / 1e6  # how late it may have begun
+        self._blank(train, start, max_lag)
+        self._train_ends_at.update(dict.fromkeys(train.channels, start + max_lag + train.duration_us / 1e6))
         return start
+
+    def is_ready(self, channels: Iterable[int]) -> bool:
+        """Tell whether a train may start on `channels` now, as far as the trains before it go."""
+        return self.stimulator.ready_at(channels) <= self.clock.now() + _ROUNDING_S
+
+    def wait_if_briefly_busy(self, channels: Iterable[int]) -> None:
+        """Wait out a sync pulse, and any train that is in the way of `channels` and ends within a few milliseconds.
+
+        This does not wait for the limit on rate, or else a protocol that forgot to wait would run at that limit.
+        """
+        self.wait_out_sync()
+        in_the_way = channels if self.stimulator.capabilities.can_overlap else self.channels
+        free_at = max(self._train_ends_at[channel] for channel in in_the_way)
+        if free_at <= self.clock.now() + _BRIEF_S:
+            self.clock.wait_until(free_at)
+
+    def wait_out_sync(self) -> None:
+        """Return once the rig's own sync pulse is over, which takes a few milliseconds at most."""
+        self.clock.wait_until(self._sync_ends_at)
 
     def read(self) -> Events:
         """Return the spikes that have come since the last call. Call it often: it keeps the clocks aligned."""
@@ -127,7 +169,10 @@ class Rig:
         self.clock.wait_until(when)
 
     def confirm(self) -> None:
-        """Return once the clocks are aligned, and every spike until now has come from the recorder."""
+        """Return once the clocks are aligned, and every spike until now has come from the recorder.
+
+        That takes a sync pulse, so it waits for any train to end.
+        """
         asked_at = self.clock.now()
         self._collect()
         while self.alignment and self.alignment.confirmed < asked_at:
@@ -136,6 +181,13 @@ class Rig:
             while self.alignment.confirmed < asked_at and self.clock.now() < retry_at:
                 self.clock.wait_until(self.clock.now() + _POLL_S / 2)
                 self._collect()
+
+    def _check_recorder(self) -> None:
+        """Make sure that the recorder is alive. Trains without a break leave `_keep_aligned` no time to do so."""
+        if self.clock.now() - self._first_unheard_train > _MAX_UNHEARD_S:
+            self._collect()
+        if self.clock.now() - self._first_unheard_train > _MAX_UNHEARD_S:
+            self.confirm()
 
     def _keep_aligned(self) -> None:
         """Send a sync pulse if one is due, and the stimulator is idle."""
@@ -150,6 +202,7 @@ class Rig:
             self.stimulator.stop()
             raise TargetError(_NEVER_ALIGNED if alignment.offset is None else _LOST)
         self._synced_at = self.stimulator.sync()
+        self._sync_ends_at = self.stimulator.ready_at()
         self._unanswered += 1
         alignment.mark(self._synced_at)
         return self._synced_at
@@ -180,17 +233,19 @@ class Rig:
             self.alignment.observe(edge)
         if self.alignment.confirmed > confirmed_before:
             self._unanswered = 0
+            self._first_unheard_train = math.inf
         return self.alignment.offset
 
-    def _blank(self, train: Train, start: float) -> None:
+    def _blank(self, train: Train, start: float, max_lag: float) -> None:
         """Blank the pulses of a train that was just started, and forget the spans that no spike can still fall in."""
         n_expired = bisect.bisect(self._blank_to, start - _MAX_LATENCY_S)
         del self._blank_from[:n_expired]
         del self._blank_to[:n_expired]
-        max_lag = self.stimulator.ready_at() - start - train.duration_us / 1e6  # how late it may have begun
         for span in blanked(train, start, self.file.timing.blank + max_lag):
-            self._blank_from.append(span.start)
-            self._blank_to.append(span.stop)
+            # One span replaces those that it touches, which may belong to a train that is still playing.
+            touched = slice(bisect.bisect_left(self._blank_to, span.start), bisect.bisect(self._blank_from, span.stop))
+            self._blank_from[touched] = [min([span.start, *self._blank_from[touched]])]
+            self._blank_to[touched] = [max([span.stop, *self._blank_to[touched]])]
 
     def _is_blanked(self, time: float) -> bool:
         last_begun = bisect.bisect(self._blank_from, time) - 1

@@ -296,6 +296,18 @@ def parse_rig(tables: Mapping[str, Any], origin: str = "The rig") -> RigFile:
         raise InputError(f"{origin}: {_explain(cause).rstrip('.')}.") from None
 
 
+def logged_profile(rig: Mapping[str, Any]) -> Profile:
+    """Return the wiring and the limits of the `rig` in a log's header, whose quantities are plain numbers."""
+    file = RigFile.model_construct(
+        wiring={int(channel): electrode for channel, electrode in rig["wiring"].items()},
+        electrodes=_Electrodes.model_construct(**rig["electrodes"]),
+        pulse=_Pulse.model_construct(**rig["pulse"]),
+        limits=_Limits.model_construct(**rig["limits"]),
+        timing=Timing.model_construct(**rig["timing"]),
+    )
+    return file.profile
+
+
 def _explain(problem: ErrorDetails) -> str:
     """Put one of pydantic's problems into the words of a rig file."""
     place = [str(part) for part in problem["loc"]]

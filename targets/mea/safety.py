@@ -10,6 +10,7 @@ import math
 import operator
 from collections.abc import Mapping
 from dataclasses import asdict, astuple, dataclass
+from numbers import Integral
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
@@ -41,6 +42,13 @@ class LimitError(UnsafeError):
 
     def __init__(self, reason: str, key: str) -> None:
         super().__init__(f"{reason}. Stimulation was stopped. If that is intended, raise '{key}' under [limits].")
+
+
+class StallError(LimitError):
+    """The function of a closed loop did not return in time, which disarms the stimulator. No key raises this limit."""
+
+    def __init__(self, message: str) -> None:
+        UnsafeError.__init__(self, message)
 
 
 @dataclass(frozen=True)
@@ -240,6 +248,8 @@ def _check_form(train: Train, profile: Profile) -> None:
     must_lead_negative = profile.leading == "negative"
     if leads_negative != must_lead_negative:
         raise UnsafeError(f"On this rig a pulse leads with its {profile.leading} phase.")
+    if not all(isinstance(channel, Integral) and not isinstance(channel, bool) for channel in train.channels):
+        raise UnsafeError(f"A train names its channels by their numbers, not as {train.channels}.")
     channels = set(train.channels)
     has_repeats = len(channels) < len(train.channels)
     if not channels or has_repeats or not channels.issubset(profile.wiring):

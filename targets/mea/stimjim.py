@@ -13,6 +13,9 @@ A *train* is a series of equal pulses, and a *stage* is a part of a pulse with o
 almost nothing and drops a stage that it cannot parse, so a train starts only after the device has read it back
 correctly. The connectors IN0 and IN1 are high while their channel plays, which gives the recorder its *sync* pulse.
 It needs the firmware of 9 April 2025 (commit d3ee6ad) or later.
+
+Timer U is never used to overlap two trains. The firmware gives a train's first pulse from its main loop, where the
+other timer can interrupt it. That would lengthen one phase, and leave the charge unbalanced.
 """
 
 from __future__ import annotations
