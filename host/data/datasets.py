@@ -70,6 +70,12 @@ class Dataset:
         """How the training split's axes were read, as in "618 samples of 1,301 steps of 4 values"."""
         return describe_axes(self.train.x.shape, self.has_steps or self.train.has_frames, self.train.lengths)
 
+    @property
+    def has_only_test_split(self) -> bool:
+        """Whether the data came with a test split alone, which then fills both splits."""
+        is_array = isinstance(self.train.x, np.ndarray)
+        return self.train.x is self.test.x or (is_array and np.may_share_memory(self.train.x, self.test.x))
+
     def divided(self) -> Dataset:
         """Return the data with a test split. If it came without one, a fixed fifth of each class becomes that split."""
         if self.has_test_split:

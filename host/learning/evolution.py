@@ -227,8 +227,7 @@ def _load_source(
             f"{data} is not the data that {parent.folder} was trained on, so its validation split is lost."
         )
 
-    is_array = isinstance(dataset.train.x, np.ndarray)
-    if dataset.train.x is dataset.test.x or (is_array and np.may_share_memory(dataset.train.x, dataset.test.x)):
+    if dataset.has_only_test_split:
         raise InputError(f"{data} has only a test split, and nothing may be selected on that.")
     check_data_units(floats, dataset)
     return info, with_labels_of(floats, dataset)

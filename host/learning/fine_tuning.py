@@ -23,14 +23,14 @@ from spikerig.host.data.groups import Grouping
 from spikerig.host.data.labels import numerals
 from spikerig.host.data.sequences import load_for
 from spikerig.host.data.splits import NO_LABEL, Split
-from spikerig.host.learning import cluster, training
+from spikerig.host.learning import cluster, sequence_defaults, training
 from spikerig.host.learning.augmentation import augment_pictures, with_picture_settings
 from spikerig.host.learning.batches import Augmentation, Batches
 from spikerig.host.learning.journal import Journal, claimed
 from spikerig.host.learning.lava_forms import Changed, in_lava_form, lava_obstacles
 from spikerig.host.learning.losses import Loss
 from spikerig.host.learning.recipe import Recipe
-from spikerig.host.learning.runs import FineTuning, Run, RunInfo, save_model, save_run
+from spikerig.host.learning.runs import MEASURES, FineTuning, Run, RunInfo, save_model, save_run
 from spikerig.host.learning.scoring import check_data_units, fastest_target, measure_name, score
 from spikerig.host.learning.sequence_augmentation import augmentation_for
 from spikerig.host.learning.stage_runner import RunState, StageRunner
@@ -41,6 +41,7 @@ from spikerig.models.architectures.tunable.model import TunedNet, check_tunable
 from spikerig.models.ir.network import Network
 from spikerig.models.quantization import quantize
 from spikerig.support import progress
+from spikerig.support.arrays import Array
 from spikerig.support.errors import InputError, UnsupportedError
 from spikerig.support.notices import notify
 
@@ -79,12 +80,12 @@ def fine_tune(
         >>> run = fine_tune(Start(net), "digits", Path("runs/a"), Recipe(bits=4))
         >>> run.info.fine_tuning["rounded_test_accuracy"]
     """
-    net = start.net
-    check_tunable(net)
+    check_tunable(start.net)
     with claimed(out, overwrite, recipe.members):
         if start.parent and grouping is None and start.parent.info.grouping:
             grouping = Grouping(**start.parent.info.grouping)
-        as_read = load_for(net, source, grouping)
+        as_read = load_for(start.net, source, grouping)
+        net = _with_classes(start.net, as_read)
         data = _labelled_for(net, as_read, source)
         recipe = _recipe_for(net, data, recipe)
         split_seed = training.split_seed(as_read, recipe, start.parent)
@@ -95,10 +96,17 @@ def fine_tune(
 
         learning_indices, validation = data.hold_out(split_seed)
         n_steps = _n_steps(net, data)
-        floats, changes = _starting_form(start, recipe.bits, n_steps)
+        floats, changes = _starting_form(net, start.keep_neurons, recipe.bits, n_steps)
+        for change in changes:
+            progress.say(f"Changed for Lava: {change}")
         model = TunedNet.on_grid(grid.plan_grid(floats, recipe.bits, n_steps), recipe.bits)
         rounded = _plain_rounding(net, floats, model, changes)
         baselines = _Baselines.measure(net, rounded, validation, data.test)
+        measure = MEASURES[measure_name(validation)]
+        progress.say(
+            f"Before fine-tuning: validation {measure.title} {measure.show(baselines.source_validation)}, "
+            f"and {measure.show(baselines.rounded_validation)} after plain rounding"
+        )
         _fit_sharpness(model, data.train, learning_indices, recipe)
 
         stages = plan_stages(data, recipe, n_steps, pretraining_data=None, parent_digest=net.digest)
@@ -154,34 +162,40 @@ class _Baselines(NamedTuple):
         return cls(*(score(each, split).accuracy for each in (net, rounded) for split in (validation, test)))
 
 
+def _with_classes(net: Network, data: Dataset) -> Network:
+    """Name the outputs of a classifier that has no names for them, so that later commands match labels in one way."""
+    n_outputs = net[net.output].size
+    numbers = numerals(n_outputs)
+    if data.train.is_regression or len(data.classes) > n_outputs:
+        return net
+    if net.classes and list(net.classes) != numbers:
+        if list(data.classes) == numerals(len(data.classes)) and not set(data.classes) <= set(net.classes):
+            notify(f"The data's classes are only numbered, so 0 is taken to be '{net.classes[0]}', and so on in order.")
+        return net
+    if set(data.classes) <= set(numbers):
+        return replace(net, classes=numbers)
+    if len(data.classes) < n_outputs:
+        raise InputError(
+            f"The data has {len(data.classes)} named classes, and the network has {n_outputs} outputs without names, "
+            "so they cannot be matched. Give the network its classes, or name each class by its output's number."
+        )
+    notify(f"The network's outputs have no names, so they are taken to be, in order: {', '.join(data.classes)}.")
+    return replace(net, classes=data.classes)
+
+
 def _labelled_for(net: Network, data: Dataset, source: str) -> Dataset:
     """Check that the data suits `net`, and number its labels as the network's outputs."""
-    if data.train.x is data.test.x or (
-        isinstance(data.train.x, np.ndarray) and np.may_share_memory(data.train.x, data.test.x)
-    ):
+    if data.has_only_test_split:
         raise InputError(f"{source} has only a test split, and nothing may be trained on that.")
     check_data_units(net, data)
+    data = with_labels_of(net, data)
     if data.train.is_regression:
-        return with_labels_of(net, data)
-
-    n_outputs = net[net.output].size
-    classes = list(net.classes) or numerals(n_outputs)
-    has_own_names = list(data.classes) != numerals(len(data.classes)) and not set(data.classes) <= set(classes)
-    if has_own_names and classes == numerals(n_outputs) and len(data.classes) <= n_outputs:
-        if len(data.classes) < n_outputs:
-            raise InputError(
-                f"The data has {len(data.classes)} named classes, and the network has {n_outputs} outputs without "
-                "names, so they cannot be matched. Give the network its classes, or name each class by its output's "
-                "number."
-            )
-        notify(f"The network's outputs have no names, so they are taken to be, in order: {', '.join(data.classes)}.")
-    data = with_labels_of(replace(net, classes=classes), data)
-
+        return data
     n_present = len(np.setdiff1d(data.train.y, [NO_LABEL]))
     if n_present < 2:
         raise InputError("The training data has only one class.")
-    if n_present < n_outputs:
-        notify(f"The data has only {n_present} of the network's {n_outputs} classes, so it will unlearn the others.")
+    if n_present < len(net.classes):
+        notify(f"The data has only {n_present} of the network's {len(net.classes)} classes, so it unlearns the others.")
     return data
 
 
@@ -208,6 +222,8 @@ def _recipe_for(net: Network, data: Dataset, recipe: Recipe) -> Recipe:
         raise InputError("Mixup needs one class for each sample.")
     if recipe.time_weights or recipe.population == "time-ratios":
         raise InputError("A network that is fine-tuned is read by its own rule, so its loss has no weights for steps.")
+    if data.has_steps:  # the batch and the smoothing are a recurrent model's, but fine-tuning needs fewer steps
+        recipe = replace(sequence_defaults.recipe_for(data, recipe), least_steps=recipe.least_steps)
     batch_size = recipe.batch_size or max(_DEFAULT_BATCH_SIZE, 2 * cluster.size())
     return replace(recipe, batch_size=batch_size, rate=recipe.rate or _DEFAULT_RATE)
 
@@ -219,14 +235,11 @@ def _augmentation(net: Network, data: Dataset) -> Augmentation | None:
     return augmentation_for(data) if net.encoder and data.has_steps else None
 
 
-def _starting_form(start: Start, bits: int, n_steps: int) -> Changed:
-    floats = float_form(start.net)
-    if start.keep_neurons:
+def _starting_form(net: Network, keep_neurons: bool, bits: int, n_steps: int) -> Changed:
+    floats = float_form(net)
+    if keep_neurons:
         return Changed(floats, [])
-    changed = in_lava_form(floats, bits, n_steps)
-    for change in changed.changes:
-        progress.say(f"For Lava, {change}")
-    return changed
+    return in_lava_form(floats, bits, n_steps)
 
 
 def _plain_rounding(net: Network, floats: Network, model: TunedNet, changes: list[str]) -> Network:
@@ -256,7 +269,7 @@ def _fits_bits(net: Network, bits: int) -> bool:
 
 
 @torch.no_grad()
-def _fit_sharpness(model: TunedNet, split: Split, indices: np.ndarray, recipe: Recipe) -> None:
+def _fit_sharpness(model: TunedNet, split: Split, indices: Array, recipe: Recipe) -> None:
     """Find the factor that makes the best logits of the output. With a wrong one, training would first undo itself."""
     if split.is_regression:
         model.fix_output_scale()

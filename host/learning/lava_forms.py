@@ -16,7 +16,7 @@ from spikerig.models.chips import SYNAPSE_DELAY_MAX
 from spikerig.models.ir.delays import Delayed
 from spikerig.models.ir.network import Network
 from spikerig.models.ir.projections import OneToOne
-from spikerig.models.passes import retime
+from spikerig.models.passes import cut, retime
 from spikerig.support.errors import UnsupportedError
 from spikerig.targets.lava import plan as lava_plan
 from spikerig.targets.lava.kinds import map_neurons
@@ -36,29 +36,37 @@ def lava_obstacles(chip: Network) -> list[str]:
 
 
 def in_lava_form(floats: Network, bits: int, n_steps: int | None) -> Changed:
-    """Make one change after another, until Lava runs the network on its grid, or no change is left that could help.
+    """Make one change after another, until Lava runs the network on its grid. If it never does, change nothing.
 
     `bits` and `n_steps` are as for `plan_grid`.
     """
-    changes = []
+    result = Changed(floats, [])
     while True:
-        plan = grid.plan_grid(floats, bits, n_steps)
-        chip = without_refractory_periods(grid.to_integers(plan, bits))
-        blocked = [
-            name for name in plan.floats.neurons if name in chip.neurons and map_neurons(chip, name).obstacles(False)
-        ]
+        plan = grid.plan_grid(result.floats, bits, n_steps)
+        chip = grid.to_integers(plan, bits)
+        if not lava_obstacles(chip):
+            return result
         # The plan's network is the one to change, since the quantiser may have folded filters into it.
-        step = Changed(plan.floats, [])
-        for name in blocked:
-            changed = _without_adaptation(step.floats, name) or _with_simpler_neurons(step.floats, name)
-            if changed:
-                step = Changed(changed.floats, step.changes + changed.changes)
+        step = _with_other_neurons(plan.floats, without_refractory_periods(chip))
+        if not step.changes:
+            step = _with_slower_cycles(plan.floats)
         if not step.changes:
             step = _with_shorter_delays(plan.floats)
         if not step.changes:
-            return Changed(floats, changes)
-        floats = step.floats
-        changes += step.changes
+            return Changed(floats, [])
+        result = Changed(step.floats, result.changes + step.changes)
+
+
+def _with_other_neurons(net: Network, chip: Network) -> Changed:
+    """Make one change to each population of `net` that Lava lacks, as the integer network `chip` has it."""
+    changes = []
+    for name in list(net.neurons):
+        if not map_neurons(chip, name).obstacles(on_chip=False):
+            continue
+        if changed := _without_adaptation(net, name) or _with_simpler_neurons(net, name):
+            net = changed.floats
+            changes += changed.changes
+    return Changed(net, changes)
 
 
 def _without_adaptation(net: Network, name: str) -> Changed | None:
@@ -88,12 +96,23 @@ def _with_simpler_neurons(net: Network, name: str) -> Changed | None:
     return Changed(changed, [f"'{name}' {simpler.change}."])
 
 
+def _with_slower_cycles(net: Network) -> Changed:
+    """On Lava every projection takes a step. Give that step to those in a cycle that has too little delay to share."""
+    too_quick = []
+    for component in filter(net.is_recurrent, net.components):
+        try:
+            retime(cut(net, component))
+        except UnsupportedError:
+            within = [each for name in component for each in net.incoming[name] if each.source in component]
+            too_quick += [projection for projection in within if not projection.delay]
+    projections = [replace(each, delay=1) if each in too_quick else each for each in net.projections]
+    changes = [f"{projection} takes a step longer, since it is in a cycle." for projection in too_quick]
+    return Changed(replace(net, projections=projections), changes)
+
+
 def _with_shorter_delays(net: Network) -> Changed:
-    """Cut each delay to the longest that the chip has. A cycle with too little delay is left as it is."""
-    try:
-        timing = retime(net)
-    except UnsupportedError:
-        return Changed(net, [])
+    """Cut each delay to the longest that the chip has."""
+    timing = retime(net)
     projections = []
     changes = []
     for projection in net.projections:

@@ -23,6 +23,7 @@ from spikerig.models.architectures.tunable import grid, kinds, roles
 from spikerig.models.architectures.tunable.config import TunedConfig
 from spikerig.models.architectures.tunable.grid import ABSENT, GridPlan
 from spikerig.models.architectures.tunable.unrolled import check_trainable, run_unrolled
+from spikerig.models.chips import STATE_MAX
 from spikerig.models.ir.network import Network
 from spikerig.models.ir.projections import Conv
 from spikerig.models.kernels import lif_torch
@@ -142,7 +143,7 @@ class TunedNet(Trainable):
 
     @torch.no_grad()
     def float_network(self) -> Network:
-        """Return the network as it trains: with its weights on the grid, and all else in floats."""
+        """Return the network as it trains: in float units, with what it has learned on the grid."""
         projections = list(self._floats.projections)
         plan = self._plan(self._floats)
         for position, weight in self._weights().items():
@@ -195,7 +196,11 @@ class TunedNet(Trainable):
         return known
 
     def _biases(self) -> Mapping[str, Tensor]:
-        return {name: held() for name, held in zip(self._biased, self.biases, strict=True)}
+        """Return the learned biases by their populations' names. On the grid, they are whole in integer units."""
+        biases = {name: held() for name, held in zip(self._biased, self.biases, strict=True)}
+        if not self.config.gains:
+            return biases
+        return {name: Grid(1 / self.config.gains[name], STATE_MAX).snap(bias) for name, bias in biases.items()}
 
     def _with_steps(self, samples: Tensor) -> tuple[Tensor, int]:
         """Return the samples with an axis of steps, on which still ones have only one, and the number of steps."""
