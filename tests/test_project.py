@@ -81,7 +81,19 @@ def test_the_plug_in_is_found_by_its_entry_point_and_qualifies(tmp_path):
 
 @pytest.mark.parametrize(
     "page",
-    ["architecture", "semantics", "quantising", "boards", "conformance", "data", "predict", "logic", "features", "evolution"],
+    [
+        "architecture",
+        "semantics",
+        "quantising",
+        "boards",
+        "conformance",
+        "data",
+        "predict",
+        "logic",
+        "features",
+        "evolution",
+        "fine-tuning",
+    ],
 )
 def test_a_pages_python_runs(page, tmp_path, monkeypatch, needs):
     needs("nest")
@@ -209,6 +221,7 @@ def tells_kinds_apart(path):
 def test_only_the_ir_and_one_table_for_each_backend_or_format_tell_neuron_kinds_apart():
     files = [path.relative_to(ROOT).as_posix() for path in source_files() if tells_kinds_apart(path)]
     assert sorted(files) == [
+        "models/architectures/tunable/kinds.py",
         "models/formats/nir_writer.py",
         "models/formats/onnx_kinds.py",
         "models/ir/network.py",
