@@ -2,7 +2,7 @@
 
 from typer import Typer
 
-from spikerig.host.cli import mea_check, mea_export, mea_info, mea_loop, mea_run
+from spikerig.host.cli import mea_check, mea_export, mea_info, mea_loop, mea_report, mea_run
 
 app = Typer(help="Cultures on multi-electrode arrays, and their recordings.", no_args_is_help=True)
 # In the order of `--help`.
@@ -13,3 +13,4 @@ app.command()(mea_loop.loop)
 app.command()(mea_loop.replay)
 app.command()(mea_export.export)
 app.command()(mea_info.info)
+app.command()(mea_report.report)

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import io
-import math
-from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
-
+from spikerig.host.cli import mea_reading
 from spikerig.host.cli.destinations import IMAGE_SUFFIXES, check_output, destination
 from spikerig.host.cli.options import Json
 from spikerig.host.cli.output import Output, command
@@ -23,32 +20,37 @@ if TYPE_CHECKING:
 _CHANNELS_SHOWN = 10
 _TEXT_BINS = 60
 _SHADES = " .:-=+*#"  # from no spikes in a bin to the most
-# The raster in a picture.
-_MAX_CHANNEL_LABELS = 20
-_RASTER_HEIGHT_POINTS = 220
-_RATE_BINS = 800
 
 
 def info(
-    file: Annotated[Path, Argument(help="An Axion spike list, Eglen or Multi Channel Systems HDF5, or NWB.")],
-    well: Annotated[str | None, Option(help="Look at one well of a plate, such as D2.")] = None,
-    raster: Annotated[Path | None, destination("Draw every spike, to a .png, .svg or .pdf file.")] = None,
+    file: mea_reading.Source,
+    well: mea_reading.Well = None,
+    raster: Annotated[Path | None, destination("Draw the raster, to a .png, .svg or .pdf file.")] = None,
+    time_unit: mea_reading.TimeUnit = None,
+    encoding: mea_reading.Encoding = None,
+    reader: mea_reading.Reader = None,
+    segment: mea_reading.Segment = None,
+    detect: mea_reading.Detect = None,
+    stream: mea_reading.Stream = None,
     as_json: Json = False,
 ) -> None:
     """Count a recording's spikes, and show its rates and its raster."""
     with command(as_json) as output:
+        from spikerig.host.mea.report.summary import counts_and_rates
         from spikerig.targets.mea.recordings import read_spikes
 
         if raster and raster.suffix.lower() not in IMAGE_SUFFIXES:
             raise InputError(f"--raster takes a file that ends in {', '.join(IMAGE_SUFFIXES)}, not {raster.name}.")
         check_output(raster, None, [file])
-        recording = read_spikes(file)
+        recording = read_spikes(
+            file, time_unit=time_unit, encoding=encoding, reader=reader, segment=segment, detect=detect, stream=stream
+        )
         title = file.name
         if well:
             recording = recording.well(well)
             title += f", well {well}"
 
-        summary = _summarise(recording)
+        summary = counts_and_rates(recording)
         output.data = summary
         _show_counts(output, summary)
         if summary["spikes"] and recording.duration:
@@ -58,40 +60,6 @@ def info(
             _draw_raster(recording, title, raster)
             output.data["raster"] = str(raster)
             output.say(f"Wrote {raster}")
-
-
-def _summarise(recording: SpikeRecording) -> dict[str, Any]:
-    """Return the answer for `--json`."""
-    import numpy as np
-
-    from spikerig.targets.mea.recordings import ACTIVE_HZ, well_of
-
-    counts = recording.counts.tolist()
-    rates = recording.rates.tolist()
-    observed_seconds = recording.observed_seconds.tolist()
-    # A channel that was never observed has no rate. It is left out of the averages, unless that leaves none.
-    known_rates = [rate for rate in rates if not math.isnan(rate)] if any(observed_seconds) else rates
-    spikes_by_well: Counter[str] = Counter()
-    for name, count in zip(recording.names, counts, strict=True):
-        if well := well_of(name):
-            spikes_by_well[well] += count
-    active_rates = [rate for rate in rates if rate >= ACTIVE_HZ]
-    return {
-        "format": recording.format,
-        "spikes": len(recording.times),
-        "channels": len(recording.names),
-        "active_channels": len(active_rates),
-        "start_s": recording.start,
-        "duration_s": recording.duration,
-        "observed_s": float(np.mean(observed_seconds or [0])),
-        "mean_rate_hz": float(np.mean(known_rates or [0])),
-        "median_rate_hz": float(np.median(known_rates or [0])),
-        "spikes_by_well": dict(spikes_by_well),
-        "by_channel": [
-            {"name": name, "spikes": count, "rate_hz": rate}
-            for name, count, rate in zip(recording.names, counts, rates, strict=True)
-        ],
-    }
 
 
 def _show_counts(output: Output, summary: dict[str, Any]) -> None:
@@ -141,28 +109,11 @@ def _text_raster(recording: SpikeRecording, channel: int) -> str:
 
 
 def _draw_raster(recording: SpikeRecording, title: str, path: Path) -> None:
-    """Plot the raster, and below it the firing rate of the whole array, in which network bursts stand out."""
-    import numpy as np
-
-    from spikerig.host.reports.figures import INK, new_figure
+    from spikerig.host.mea.report import figures
     from spikerig.support.files import write_bytes
 
-    n_rows = max(len(recording.names), 1)
-    time_span = (recording.start, recording.start + (recording.duration or 1))
-    figure, (raster_axes, rate_axes) = new_figure(2, 1, height=5.5, sharex=True)
-    raster_axes.get_gridspec().set_height_ratios([4, 1])
-
-    marker = {"markersize": np.clip(_RASTER_HEIGHT_POINTS / n_rows, 0.5, 12), "markeredgewidth": 0.4}
-    raster_axes.plot(recording.times, recording.channels, "|", color=INK, rasterized=True, **marker)
-    labelled = range(0, len(recording.names), math.ceil(n_rows / _MAX_CHANNEL_LABELS))
-    raster_axes.set_yticks(labelled, [recording.names[channel] for channel in labelled], parse_math=False)
-    raster_axes.set(xlim=time_span, ylim=(n_rows - 0.5, -0.5))  # the first channel is at the top
-    raster_axes.set_title(title, loc="left", fontsize=10, parse_math=False)
-
-    counts, edges = np.histogram(recording.times, _RATE_BINS, time_span)
-    rate_axes.stairs(counts / np.diff(edges), edges, fill=True, color=INK)
-    rate_axes.set(xlabel="Time (s)", ylabel="Spikes/s")
-
+    figure = figures.raster(recording)
+    figure.axes[0].set_title(title, loc="left", fontsize=10, parse_math=False)
     image = io.BytesIO()
     figure.savefig(image, format=path.suffix.removeprefix(".").lower(), dpi=200)
     write_bytes(path, image.getvalue())

@@ -21,9 +21,9 @@ from typing import TextIO
 from spikerig.support.errors import InputError
 
 HEAD_ROWS = 200  # how far down the delimiter and the header are looked for
-_DELIMITERS = "\t;|,"  # in order of preference: the comma is last, since it may also be a decimal mark
-_LONGEST_HEAD_LINE = 2**16  # characters, so that a binary file with no line break is not read whole
-_GZIP_START = b"\x1f\x8b"
+DELIMITERS = "\t;|,"  # in order of preference: the comma is last, since it may also be a decimal mark
+LONGEST_HEAD_LINE = 2**16  # characters, so that a binary file with no line break is not read whole
+GZIP_START = b"\x1f\x8b"
 _FORMULA_START = re.compile(r"\s*[=+\-@]")
 _SIGNED_NUMBER = re.compile(r"[+-][\d.,]*([eE][+-]?\d+)?")
 
@@ -115,7 +115,7 @@ def open_rows(
 def open_text(path: Path, encoding: str | None = None, replace_bad_bytes: bool = False) -> Iterator[TextIO]:
     """Open a text file, which may be gzipped. The arguments and the errors are those of `open_rows`."""
     with path.open("rb") as start:
-        is_gzipped = start.read(len(_GZIP_START)) == _GZIP_START
+        is_gzipped = start.read(len(GZIP_START)) == GZIP_START
     opener = gzip.open if is_gzipped else open
     errors = "replace" if replace_bad_bytes else "strict"
     try:
@@ -152,7 +152,7 @@ def _codec(encoding: str | None) -> str:
 
 def _commonest_delimiter(file: TextIO) -> str:
     """Return the first delimiter that splits most of the top rows. A file of one column counts as split by commas."""
-    for delimiter in _DELIMITERS:
+    for delimiter in DELIMITERS:
         file.seek(0)
         head = itertools.islice(csv.reader(file, delimiter=delimiter), HEAD_ROWS)
         widths = [len(row) for row in head if any(row)]
@@ -166,8 +166,8 @@ def _find_header(file: TextIO, columns: Sequence[str]) -> tuple[int, str]:
     """Find the header, the first line that names all the `columns`. Return its index from 0, and its delimiter."""
     wanted = {_simplified(column) for column in columns}
     for n_lines_above in range(HEAD_ROWS):
-        line = file.readline(_LONGEST_HEAD_LINE)
-        for delimiter in _DELIMITERS:
+        line = file.readline(LONGEST_HEAD_LINE)
+        for delimiter in DELIMITERS:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             if wanted <= {_simplified(cell) for cell in cells}:
                 return n_lines_above, delimiter

@@ -42,15 +42,24 @@ class Intervals:
         n_ended = np.searchsorted(self.stops, times, "left" if with_edges else "right")
         return np.asarray(n_begun > n_ended)
 
+    def without(self, other: Intervals) -> Intervals:
+        """Return what is left of these stretches once the `other` ones are cut out."""
+        edges = np.unique(np.concatenate([self.starts, self.stops, other.starts, other.stops]))
+        pieces = np.column_stack([edges[:-1], edges[1:]])
+        middles = pieces.mean(axis=1)
+        return Intervals(pieces[self.holds(middles) & ~other.holds(middles)])
+
     def overlap(self, other: Intervals) -> float:
         """Return how many seconds these share with the `other` stretches."""
+        return float(np.sum(self.seconds_before(other.stops) - self.seconds_before(other.starts)))
+
+    def seconds_before(self, times: Array) -> Array:
+        """Return the length of these stretches up to each of the `times`."""
         if not len(self.starts):
-            return 0.0
-        # Let covered(t) be the length of these stretches up to the time t. It is linear between their edges, so it
-        # can be interpolated. Each stretch of `other` then shares covered(stop) - covered(start).
+            return np.zeros(np.shape(times))
+        # That length is linear between the stretches' edges, so it can be interpolated.
         edges = np.column_stack([self.starts, self.stops]).ravel()
         covered_at_stops = np.cumsum(self.stops - self.starts)
         covered_at_starts = np.r_[0, covered_at_stops[:-1]]
         covered = np.column_stack([covered_at_starts, covered_at_stops]).ravel()
-        shared = np.interp(other.stops, edges, covered) - np.interp(other.starts, edges, covered)
-        return float(np.sum(shared))
+        return np.asarray(np.interp(times, edges, covered))

@@ -1,0 +1,4 @@
+"""The report on a recording or on an experiment's log. See `docs/recordings.md`.
+
+`summary` computes its numbers, `figures` draws them, and `page` words them and writes the page.
+"""
