@@ -62,8 +62,8 @@ BOARDS = {
         qemu_machine="netduinoplus2",
         qemu_instruction_ns=8,
         how_to_flash=(
-            "Flash it at 0x08000000, as with: dfu-util -a 0 -s 0x08000000 -D FILE.bin. "
-            "Wire a 3.3 V serial adapter to PA9, which sends, to PA10 and to ground."
+            "Reset the board with BOOT0 high, and run: dfu-util -a 0 -s 0x08000000 -D FILE.bin\n"
+            "Then reset it with BOOT0 low. Wire a 3.3 V serial adapter: its RX to PB6, its TX to PB7, and ground."
         ),
     ),
     "microbit": Board(

@@ -5,12 +5,12 @@
 
 #define SCB_AIRCR REGISTER(0xE000ED0Cu)
 #define AIRCR_RESET_REQUEST 0x05FA0004u /* the register's key, and SYSRESETREQ */
-#define MAX_TRIES 1000000u
+#define MAX_TRIES 100000u /* over 2 ms at 168 MHz, and over 20 ms at 16 MHz. No wait should pass 1 ms. */
 
 extern uint32_t stack_top[], data_start[], data_end[], bss_start[], bss_end[], free_ram_start[], free_ram_end[];
 extern const uint32_t data_in_flash[], network_start[], network_end[];
 
-/* This word is not cleared at a start. After a reset it holds the last boot ID, and after power-up it is random. */
+/* This word is not cleared at a start. So after a reset it holds the last boot ID, even where `noise` is constant. */
 __attribute__((section(".noinit"))) static volatile uint32_t boot_id;
 
 void reset_handler(void);

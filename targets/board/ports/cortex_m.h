@@ -15,7 +15,7 @@
 void port_start(void);
 void port_systick(void);
 
-/* Wait until `*address & mask` is `wanted`, or give up after about a million tries. An emulator may never set it. */
+/* Wait until `*address & mask` is `wanted`, or give up after some milliseconds. An emulator may never set it. */
 void wait_for_bits(const volatile uint32_t *address, uint32_t mask, uint32_t wanted);
 
 /* Sleep until one of `interrupts`, in that `word` of the NVIC, or SysTick is raised. They need no handlers. */

@@ -16,6 +16,7 @@ free_ram_end = ORIGIN(RAM) + ${ram};
 SECTIONS
 {
     .text : { KEEP(*(.vectors)) *(.text*) *(.rodata*) . = ALIGN(4); } > FLASH
+    /* The deepest calls take about 1,300 bytes, most of it for the runtime's list of events. */
     .stack (NOLOAD) : { . += 1536; stack_top = .; } > RAM
     /* If this section were empty, it would lose its place in flash, and the image would reach up to the RAM. */
     .data : { data_start = .; LONG(0); *(.data*) . = ALIGN(4); data_end = .; } > RAM AT > FLASH

@@ -14,6 +14,9 @@
 #define TX_PIN 24u
 #define RX_PIN 25u
 
+#define POWER_RAMON REGISTER(0x40000524u)
+#define RAMON_BOTH_BLOCKS_ON 0x3u
+
 #define CLOCK_TASKS_HFCLKSTART REGISTER(0x40000000u)
 #define CLOCK_EVENTS_HFCLKSTARTED REGISTER(0x40000100u)
 
@@ -26,8 +29,10 @@
 #define UART0_TASKS_STARTTX REGISTER(0x40002008u)
 #define UART0_EVENTS_RXDRDY REGISTER(0x40002108u)
 #define UART0_EVENTS_TXDRDY REGISTER(0x4000211Cu)
+#define UART0_EVENTS_ERROR REGISTER(0x40002124u)
 #define UART0_INTENSET REGISTER(0x40002304u)
 #define UART_INTENSET_RXDRDY_Msk (1u << 2)
+#define UART0_ERRORSRC REGISTER(0x40002480u)
 #define UART0_ENABLE REGISTER(0x40002500u)
 #define UART_ENABLE_ENABLE_Enabled 4u
 #define UART0_PSELTXD REGISTER(0x4000250Cu)
@@ -72,9 +77,19 @@ static void wake_in_a_second(void)
     TIMER0_EVENTS_COMPARE1 = 0;
 }
 
+/* Acknowledge an overrun or a break, as Nordic's driver does. The frame's CRC shows what was lost. */
+static void clear_errors(void)
+{
+    if (UART0_EVENTS_ERROR) {
+        UART0_EVENTS_ERROR = 0;
+        UART0_ERRORSRC = UART0_ERRORSRC; /* writing 1 clears a bit */
+    }
+}
+
 int port_read(void)
 {
     if (!UART0_EVENTS_RXDRDY) {
+        clear_errors();
         sleep_until(0, 1u << UART0_IRQn | 1u << TIMER0_IRQn);
     }
     if (TIMER0_EVENTS_COMPARE1) {
@@ -145,6 +160,7 @@ static void enable_peripherals(void)
 
 void port_start(void)
 {
+    POWER_RAMON |= RAMON_BOTH_BLOCKS_ON; /* as Nordic's start-up code does, for early revisions (anomaly 16) */
     enable_peripherals();
     start_clock();
     start_serial_line();

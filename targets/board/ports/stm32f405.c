@@ -1,5 +1,6 @@
-/* The port to ST's STM32F405. The serial line is USART1: PA9 sends, and PA10 receives.
+/* The port to ST's STM32F405. The serial line is USART1: PB6 sends, and PB7 receives.
  *
+ * USART1's other pins, PA9 and PA10, must not be driven: boards with a USB socket often join PA9 to its 5 V.
  * The core runs at 168 MHz from the chip's own 16 MHz oscillator, so any board will do, whatever its crystal.
  * Registers and bits have the names that ST's header stm32f405xx.h gives them.
  */
@@ -24,7 +25,9 @@
 #define RCC_CFGR_PPRE1_DIV4 0x1400u
 #define RCC_CFGR_PPRE2_DIV2 0x8000u
 #define RCC_AHB1ENR REGISTER(0x40023830u)
-#define RCC_AHB1ENR_GPIOAEN (1u << 0)
+#define RCC_AHB1ENR_GPIOBEN (1u << 1)
+#define RCC_AHB2ENR REGISTER(0x40023834u)
+#define RCC_AHB2ENR_RNGEN (1u << 6)
 #define RCC_APB2ENR REGISTER(0x40023844u)
 #define RCC_APB2ENR_USART1EN (1u << 4)
 
@@ -34,14 +37,14 @@
 #define FLASH_ACR_ICEN (1u << 9)
 #define FLASH_ACR_DCEN (1u << 10)
 
-#define GPIOA_MODER REGISTER(0x40020000u)
-#define GPIOA_PUPDR REGISTER(0x4002000Cu)
-#define GPIOA_AFRH REGISTER(0x40020024u)
+#define GPIOB_MODER REGISTER(0x40020400u)
+#define GPIOB_PUPDR REGISTER(0x4002040Cu)
+#define GPIOB_AFRL REGISTER(0x40020420u)
 #define MODE_ALTERNATE 2u
 #define PULL_UP 1u
 #define GPIO_AF7_USART1 7u
-#define TX_PIN 9
-#define RX_PIN 10
+#define TX_PIN 6
+#define RX_PIN 7
 
 #define USART1_SR REGISTER(0x40011000u)
 #define USART_SR_ORE (1u << 3)
@@ -56,6 +59,13 @@
 #define USART_CR1_UE (1u << 13)
 #define USART1_IRQn 37
 
+#define RNG_CR REGISTER(0x50060800u)
+#define RNG_CR_RNGEN (1u << 2)
+#define RNG_SR REGISTER(0x50060804u)
+#define RNG_SR_DRDY (1u << 0)
+#define RNG_DR REGISTER(0x50060808u)
+
+#define N_NVIC_WORDS 3u /* the chip has 82 interrupts */
 #define SCB_VTOR REGISTER(0xE000ED08u)
 #define FLASH_BASE 0x08000000u
 #define SYSTICK_CTRL REGISTER(0xE000E010u)
@@ -110,7 +120,8 @@ static void start_clock(void)
     RCC_CR &= ~RCC_CR_PLLON;
     wait_for_bits(&RCC_CR, RCC_CR_PLLRDY, 0);
 
-    /* The core gets 16 MHz / M * N / P, with M = 8, N = 168 and P = 2, which is written as 0. Q = 7 gives 48 MHz. */
+    /* The core gets 16 MHz / M * N / P, with M = 8, N = 168 and P = 2, which is written as 0. Q = 7 gives the random
+     * number generator its 48 MHz. */
     uint32_t pll = 8u | 168u << RCC_PLLCFGR_PLLN_Pos | 7u << RCC_PLLCFGR_PLLQ_Pos;
     RCC_PLLCFGR = (RCC_PLLCFGR & ~RCC_PLLCFGR_FIELDS) | pll;
     RCC_CR |= RCC_CR_PLLON;
@@ -136,24 +147,44 @@ static void set_field(volatile uint32_t *address, uint32_t width, uint32_t index
 
 static void start_serial_line(void)
 {
-    RCC_AHB1ENR |= RCC_AHB1ENR_GPIOAEN;
+    RCC_AHB1ENR |= RCC_AHB1ENR_GPIOBEN;
     RCC_APB2ENR |= RCC_APB2ENR_USART1EN;
     (void)RCC_APB2ENR; /* a peripheral is ready only some cycles after its clock is enabled */
 
     for (uint32_t pin = TX_PIN; pin <= RX_PIN; pin++) {
-        set_field(&GPIOA_AFRH, 4, pin - 8, GPIO_AF7_USART1);
-        set_field(&GPIOA_PUPDR, 2, pin, PULL_UP);
-        set_field(&GPIOA_MODER, 2, pin, MODE_ALTERNATE);
+        set_field(&GPIOB_AFRL, 4, pin, GPIO_AF7_USART1);
+        set_field(&GPIOB_PUPDR, 2, pin, PULL_UP);
+        set_field(&GPIOB_MODER, 2, pin, MODE_ALTERNATE);
     }
     USART1_CR1 = 0;
     USART1_BRR = (APB2_HZ + BAUD / 2) / BAUD;
     USART1_CR1 = USART_CR1_UE | USART_CR1_TE | USART_CR1_RE | USART_CR1_RXNEIE;
 }
 
+static uint32_t random_word(void)
+{
+    RCC_AHB2ENR |= RCC_AHB2ENR_RNGEN;
+    (void)RCC_AHB2ENR;
+    RNG_CR = RNG_CR_RNGEN;
+    wait_for_bits(&RNG_SR, RNG_SR_DRDY, RNG_SR_DRDY);
+    uint32_t word = RNG_DR;
+    RNG_CR = 0;
+    return word;
+}
+
+/* A boot loader that jumps here may leave its interrupts enabled, and its own vectors at address 0. */
+static void take_over_interrupts(void)
+{
+    for (uint32_t word = 0; word < N_NVIC_WORDS; word++) {
+        NVIC_ICER(word) = 0xFFFFFFFFu;
+    }
+    SCB_VTOR = FLASH_BASE;
+}
+
 void port_start(void)
 {
-    SCB_VTOR = FLASH_BASE; /* after a boot loader, address 0 may still show that loader's vectors */
+    take_over_interrupts();
     start_clock();
     start_serial_line();
-    serve("stm32f405", CORE_HZ, 0);
+    serve("stm32f405", CORE_HZ, random_word());
 }
