@@ -22,6 +22,7 @@ from spikerig.targets.serial.line import Address
 from spikerig.targets.serial.protocol import Command
 
 _TIMEOUT_S = 10.0  # the longest that the firmware grants, since an emulator is slow on a busy machine
+_SECONDS_FOR_A_BYTE = 0.004  # QEMU has been seen to take a quarter of this on a busy machine
 _MOST_BYTES_SENT = 8192
 _NANOSECONDS = 1e9  # in a second
 
@@ -78,6 +79,17 @@ class Qemu(Backend):
         return StepCost(cost.n_steps, cost.total * per_second, cost.longest * per_second, "instructions")
 
 
+class _EmulatedAddress(Address):
+    """The port of an emulated board, whose line has no fixed speed.
+
+    The host sends a frame again if the answer is later than the line's speed explains. A slow QEMU would have to read
+    each of those copies too, and would fall ever further behind.
+    """
+
+    def seconds(self, n_bytes: int) -> float:
+        return n_bytes * _SECONDS_FOR_A_BYTE
+
+
 class EmulatedBoard:
     """An emulated `board` whose image has the network `built_in`, if any, and a session with it."""
 
@@ -87,7 +99,7 @@ class EmulatedBoard:
         with emulator.pseudo_terminal() as (line, port):
             running = emulator.Emulator(board, flash, line)
             try:
-                self.client = Client(Address(port, timeout=_TIMEOUT_S))
+                self.client = Client(_EmulatedAddress(port, timeout=_TIMEOUT_S))
             except BaseException as error:
                 said = running.messages()
                 running.close()

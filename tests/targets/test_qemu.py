@@ -6,6 +6,7 @@ import signal
 import struct
 import subprocess
 import sys
+import threading
 import time
 
 import boards
@@ -16,10 +17,10 @@ from intelhex import IntelHex
 from null_modem import Cable, Noise, Probe, eventually
 
 import spikerig
-from spikerig import InputError, TargetError, UnsupportedError
+from spikerig import LIF, Dense, Input, InputError, Network, TargetError, UnsupportedError
 from spikerig.sim.backend import find_backend
 from spikerig.sim.suite import cases, qualify
-from spikerig.targets.board import emulator, image, program
+from spikerig.targets.board import emulator, image, program, qemu
 from spikerig.targets.board.boards import BOARDS, fit
 from spikerig.targets.serial import Serial, board_driver, protocol
 from spikerig.targets.serial.client import Client
@@ -205,6 +206,31 @@ def test_the_firmware_keeps_the_rules_of_a_session():
         assert b"watchdog" in probe.ask(Frame(Kind.PING, session, 1)).payload
 
 
+def test_the_board_says_busy_before_the_host_would_send_a_frame_again():
+    """A real UART would lose most of that frame. The host waits 20 ms for an answer, and far longer after BUSY."""
+    net, _ = boards.recurrent_network(n_inputs=1, n_neurons=70)
+    heard = []
+    parser = protocol.Parser()
+
+    def listen(data):
+        heard.extend(frame.kind for frame in parser.feed(data) if frame)
+        return data
+
+    with plugged_in(MICROBIT) as cable, contextlib.closing(Client(Address(cable.host, timeout=10))) as client:
+        cable.to_host = listen
+        stream = board_driver.Stream(client, net, [net.output])
+
+        def count_busy(n_steps):
+            heard.clear()
+            stream.feed(bytes(stream.input_bytes * n_steps))
+            return heard.count(Kind.BUSY)
+
+        assert count_busy(1) == 1  # the board cannot know how long its first step will take
+        assert count_busy(1) == 0
+        assert count_busy(20) == 1
+        assert 0.003 < stream.cost().total < 0.1  # in seconds, so no BUSY was due merely to 100 ms of silence
+
+
 def test_a_pulled_cable_is_an_unavailable_target():
     net, x = boards.recurrent_network()
     with plugged_in(MICROBIT) as cable, spikerig.connect(net, f"serial:{cable.host}?timeout=3") as link:
@@ -235,6 +261,17 @@ def test_the_boards_clock_counts_instructions(name, tmp_path):
         microseconds = int.from_bytes(port.read(4), "little")
         running.close()
     assert 1000 * microseconds / board.qemu_instruction_ns == pytest.approx(1_000_000, rel=0.001)
+
+
+def test_a_qemu_that_falls_behind_is_not_flooded_with_copies():
+    before = emulators_under(psutil.Process())
+    with contextlib.closing(qemu.EmulatedBoard(BOARDS["stm32f405"], None)) as board:
+        (process,) = set(emulators_under(psutil.Process())) - set(before)
+        n_resent = board.client.resent
+        process.suspend()
+        threading.Timer(0.6, process.resume).start()
+        board.call(Command.STORE, bytes(1000))
+        assert board.client.resent == n_resent
 
 
 def test_qemu_ends_with_its_backend_or_link():
@@ -287,3 +324,27 @@ def test_deploy_reports_the_instructions_of_a_step(cli, tmp_path):
     assert answer.data["predictions"] == spikerig.run(net, x, "reference").predictions.tolist()
     assert cost["unit"] == "instructions"
     assert 12 * 40 < cost["mean"] <= cost["longest"]  # each of the input's weights takes at least one
+
+
+def test_predict_and_infer_answer_as_on_the_reference(cli, tmp_path):
+    net, x = boards.recurrent_network()
+    net.save(tmp_path / "a.snn")
+    np.save(tmp_path / "x.npy", x[0])
+    (tmp_path / "g.uai").write_text("MARKOV 2 2 2 2 1 0 2 0 1 2 1 3 4 5 1 1 2")
+    commands = {
+        "scores": ("predict", tmp_path / "a.snn", tmp_path / "x.npy"),
+        "marginals": ("infer", tmp_path / "g.uai", "--steps", 100, "--chains", 2),
+    }
+    for key, command in commands.items():
+        assert cli(*command, "--target", "qemu").data[key] == cli(*command, "--target", "reference").data[key]
+
+
+def test_a_rigs_loop_on_the_board_replays_on_the_reference(cli, tmp_path):
+    populations = {"in": Input(64), "out": LIF(8, threshold=0.5, voltage_decay=0)}
+    net = Network(populations, [Dense("in", "out", np.full((8, 64), 0.3))], "out")
+    spikerig.quantize(net).save(tmp_path / "a.snn")
+    loop = cli("mea", "loop", tmp_path / "a.snn", "--seconds", 0.1, "--log", tmp_path / "log", "--target", "qemu")
+    assert loop.data["ticks"] == 100
+    replayed = cli("mea", "replay", tmp_path / "log", "--target", "reference")
+    assert replayed.code == 0
+    assert replayed.data["spikes_compared"] > 0

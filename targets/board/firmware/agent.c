@@ -2,6 +2,10 @@
  *
  * The host sends a frame again until it is answered. The agent knows a repeat by its sequence number, and so never
  * runs a request twice. A watchdog ends the session when the host has been silent for too long.
+ *
+ * The agent does not listen while it computes. If the host sent a frame again in that time, a real UART would keep only
+ * its end, and the NAK for that would make the agent miss the next frame's start too, and so on. The host sends again
+ * after 20 ms, but waits 250 ms once it has heard BUSY. So a call's first BUSY goes out before any long work.
  */
 #include "bytes.h"
 #include "frames.h"
@@ -16,6 +20,7 @@ enum { WELCOME = 0x81, MORE, DONE, BUSY, NAK, REFUSED };
 #define MIN_PAYLOAD 64u
 #define MIN_WATCHDOG_MS 100u
 #define MAX_WATCHDOG_MS 10000u /* the clock must not wrap round in twice this time */
+#define FIRST_BUSY_MS 3u       /* a USB adapter may hold it back for another 16 ms */
 #define BUSY_EVERY_MS 100u
 
 #if MESSAGE_BYTES < SERVICE_MIN_REPLY
@@ -35,15 +40,21 @@ static struct {
     uint32_t max_payload;
     uint32_t watchdog_ms;
     uint32_t answered_at; /* in ticks: when the last answer, or the last BUSY, was sent */
+    uint32_t busy_due_ms; /* the time after that by which a running call must say BUSY */
     uint32_t request_length;
     uint32_t reply_length;
     uint32_t reply_sent;
     frame last_answer; /* kept in case the frame that it answered comes again */
 } session;
 
-static int is_silent_for(uint32_t milliseconds)
+static uint32_t in_ticks(uint32_t milliseconds)
 {
-    return port_ticks() - session.answered_at > service.board->ticks_per_second / 1000 * milliseconds;
+    return service.board->ticks_per_second / 1000 * milliseconds;
+}
+
+static uint32_t silent_ticks(void)
+{
+    return port_ticks() - session.answered_at;
 }
 
 static void send_empty(uint8_t kind, uint32_t number, uint32_t sequence)
@@ -58,11 +69,13 @@ static void send_last_answer(void)
     session.answered_at = port_ticks();
 }
 
+/* Say BUSY now if it would fall due during the coming step. Nothing is known of the time of a stream's first step. */
 static void report_busy(void)
 {
-    if (is_silent_for(BUSY_EVERY_MS)) {
+    if (service.n_steps == 0 || silent_ticks() + service.longest_ticks > in_ticks(session.busy_due_ms)) {
         send_empty(BUSY, session.number, session.sequence);
         session.answered_at = port_ticks();
+        session.busy_due_ms = BUSY_EVERY_MS;
     }
 }
 
@@ -139,6 +152,7 @@ static void act_on(const frame *received)
     session.sequence = received->sequence;
     if (received->kind == CALL) {
         session.answered_at = port_ticks();
+        session.busy_due_ms = FIRST_BUSY_MS;
         session.reply_length = service_call(&service, request, session.request_length, reply, MESSAGE_BYTES);
         session.reply_sent = 0;
         session.request_length = 0;
@@ -174,7 +188,7 @@ static void answer(const frame *received)
 
 static void check_watchdog(void)
 {
-    if (session.number && is_silent_for(session.watchdog_ms)) {
+    if (session.number && silent_ticks() > in_ticks(session.watchdog_ms)) {
         end_session("the watchdog heard nothing from the host");
     }
 }
@@ -183,7 +197,7 @@ void agent_run(const board_description *board)
 {
     service.board = board;
     service.ticks = port_ticks;
-    service.after_step = report_busy;
+    service.before_step = report_busy;
     for (;;) {
         int byte = port_read();
         if (byte <= 0) { /* the line is idle, or a frame ends */

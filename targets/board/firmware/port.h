@@ -1,6 +1,7 @@
 /* What a port to a board supplies: start-up, a clock, and reading and writing bytes.
  *
  * Its start-up code prepares memory, the clock and the serial line (8N1, no flow control), and then calls agent_run.
+ * The agent needs 1.5 kB of stack.
  */
 #ifndef PORT_H
 #define PORT_H
@@ -10,7 +11,8 @@
 /* Return a count that rises steadily, and wraps round at 2^32. */
 uint32_t port_ticks(void);
 
-/* Return the next byte from the serial line, or -1 if there is none. It may first sleep, for a second at most. */
+/* Return the next byte from the serial line, or -1 if there is none. It may first sleep, for a second at most.
+ * Bytes that come while the agent computes or writes may be lost, so a port needs no buffer. */
 int port_read(void);
 
 /* Send one byte, and wait if the line is busy. */

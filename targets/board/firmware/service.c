@@ -144,6 +144,9 @@ static uint32_t find_slot(const board_service *service, uint32_t *offset)
 
 static void take_step(board_service *service)
 {
+    if (service->before_step) {
+        service->before_step();
+    }
     uint32_t start = service->ticks ? service->ticks() : 0;
     spikerig_step(service->network, service->state);
     uint32_t ticks = service->ticks ? service->ticks() - start : 0;
@@ -152,9 +155,6 @@ static void take_step(board_service *service)
     service->total_ticks += ticks;
     if (ticks > service->longest_ticks) {
         service->longest_ticks = ticks;
-    }
-    if (service->after_step) {
-        service->after_step();
     }
 }
 

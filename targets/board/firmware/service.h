@@ -18,7 +18,7 @@ enum { SURVEY = 8, STORE, OPEN, FEED, TIMING };
 typedef struct {
     const board_description *board;
     uint32_t (*ticks)(void);   /* the clock that times the steps, or null */
-    void (*after_step)(void);  /* lets the agent say that it is busy, or null */
+    void (*before_step)(void); /* lets the agent say that it is busy, or null */
     uint32_t n_stored_bytes;   /* of the network in RAM */
     const uint32_t *network;   /* the one whose stream is open, or null */
     uint32_t *state;
