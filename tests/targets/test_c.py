@@ -1,5 +1,6 @@
 """The C runtime on this machine: the target `c`, the exported library, and the firmware's parsers."""
 
+import itertools
 import os
 import re
 import struct
@@ -52,6 +53,41 @@ def test_random_networks_agree_under_the_sanitisers():
 def test_messages_may_cut_the_stream_anywhere(message_bytes, monkeypatch):
     monkeypatch.setattr(native._Service, "max_message", message_bytes)
     boards.compare_random_networks("c", len(boards.FAMILIES))
+
+
+@pytest.mark.parametrize(
+    "reset",
+    [{}, {"refractory": 2}, {"reset": "subtract"}, {"reset": "subtract", "reset_delay": True}],
+    ids=["value", "refractory", "subtract", "late"],
+)
+def test_values_at_the_ends_of_24_bits_agree(reset):
+    most = 2**23 - 1
+    extremes = [-most, -1, 0, 2**22 - 1, 2**22, most]
+    grid = itertools.product(extremes, extremes, [-most, 0, most], [0, 4095 / 4096, 1], [0, 0.5])
+    threshold, bias, start, voltage_decay, current_decay = np.array(list(grid)).T
+    membrane = {"voltage_bias": bias, "start_voltage": start, "voltage_decay": voltage_decay}
+    populations = {
+        "in": Input(1, kind="values", low=-most // 2 + 1, high=most // 2),
+        "lif": LIF(len(bias), threshold=threshold, current_decay=current_decay, **membrane, **reset),
+        "sum": spikerig.Integrator(len(bias), **membrane),
+    }
+    ones = np.ones((len(bias), 1))
+    net = Network(populations, [Dense("in", "lif", ones), Dense("in", "sum", 2 * ones)], "lif", integer=True)
+    x = np.random.default_rng(0).choice([-most // 2 + 1, -1, 0, most // 2], (2, 30, 1))
+    expected, actual = (spikerig.run(net, x, target, record="all", voltages=True) for target in ("reference", "c"))
+    for name in net.neurons:
+        np.testing.assert_array_equal(actual[name], expected[name])
+    np.testing.assert_array_equal(actual.voltages["lif"], expected.voltages["lif"])
+
+
+@pytest.mark.parametrize("delays", [[0, 255, 7], [0, 256, 7], [3841, 4096, 4000], [0, 4096, 7]])
+def test_the_longest_delays_agree(delays):
+    weight = np.array([[1, -300, 20_000], [2, 3, 4]])
+    projection = spikerig.Delayed.from_dense("in", "out", weight, delays)
+    net = Network({"in": Input(3), "out": Graded(2)}, [projection], "out", integer=True)
+    x = np.random.default_rng(0).integers(0, 2, (1, 2 * max(delays) + 20, 3))
+    arrived = np.stack([np.pad(x[0, :, i], (delay, 0))[: x.shape[1]] for i, delay in enumerate(delays)], axis=1)
+    np.testing.assert_array_equal(spikerig.run(net, x, "c").output[0], arrived @ weight.T)
 
 
 def test_two_closed_loops_each_equal_the_references():

@@ -11,11 +11,11 @@
 
 #include "spikerig_layout.h"
 
-#define VOLTAGE_MAX 8388607 /* 2^23 - 1 */
+#define VOLTAGE_MAX 8388607       /* 2^23 - 1 */
 #define NEVER_SATURATED 0x400000u /* 2^22, a size of voltage that is quick to test for */
-#define WAITING 0x40000000u      /* marks the current of a neuron that waits */
-#define MAX_EVENTS 96u     /* at most 257 bytes can be added up in 16 bits */
-#define WEIGHT_OFFSET 128u  /* is added to each dense weight, which makes it unsigned */
+#define WAITING 0x40000000u       /* marks the current of a neuron that is refractory, or awaits a late reset */
+#define MAX_EVENTS 96u            /* each costs 8 bytes of stack. Beyond 257, their weights could overflow 16 bits. */
+#define WEIGHT_OFFSET 128u        /* is added to each dense weight, which makes it unsigned */
 #define EVEN_BYTES 0x00FF00FFu
 
 /* Each hot loop has a function to itself, so that it need not share the registers with the code around it. */
@@ -48,7 +48,8 @@ static int32_t clipped(int32_t value, int32_t lowest, int32_t highest)
 
 /* Projections */
 
-/* Add up the four byte lanes of several words, given the sum of the words and the sum of their odd bytes. */
+/* Add to four currents the sums of bytes 0, 1, 2 and 3 of several words. `words` is the plain sum of those words.
+ * `odd_bytes` has the sums of bytes 1 and 3 in its two halves. Taking those away leaves the sums of bytes 0 and 2. */
 static inline void add_lanes(uint32_t *currents, uint32_t words, uint32_t odd_bytes, uint32_t offset, uint32_t scale)
 {
     uint32_t even_bytes = words - (odd_bytes << 8);
@@ -60,7 +61,7 @@ static inline void add_lanes(uint32_t *currents, uint32_t words, uint32_t odd_by
 
 /* Spikes only add weights. So four weights are added at once, as the bytes of one word. */
 NOT_INLINED void dense_spikes(const event_list *events, const uint32_t *block, uint32_t scale, uint32_t *currents,
-                           uint32_t size)
+                              uint32_t size)
 {
     const uint32_t *last = events->sources + events->count;
     uint32_t offset = WEIGHT_OFFSET * events->count * scale;
@@ -82,7 +83,7 @@ NOT_INLINED void dense_spikes(const event_list *events, const uint32_t *block, u
 
 /* Values multiply their weights. The eight sums of a block are spelled out, so that they stay in registers. */
 NOT_INLINED void dense_values(const event_list *events, const uint8_t *block, uint32_t scale, uint32_t *currents,
-                           uint32_t size)
+                              uint32_t size)
 {
     uint32_t count = events->count;
     uint32_t start = 0; /* cancels the weights' offset */
@@ -111,6 +112,7 @@ NOT_INLINED void dense_values(const event_list *events, const uint8_t *block, ui
     }
 }
 
+/* Add one source's `value`, times the weight of each of its synapses, to their targets' currents. */
 static void sparse(const uint32_t *synapse, const uint32_t *end, uint32_t value, uint32_t *currents)
 {
     for (; synapse != end; synapse++) {
@@ -131,8 +133,9 @@ static int find_reader(const spikerig_axis *axis, uint32_t place, uint32_t tap, 
     return *target < axis->target_length && *target * axis->stride == padded - reach;
 }
 
+/* Add one source's `value`, times the kernels, to the current of every target that reads it. */
 NOT_INLINED void convolve(const spikerig_conv *conv, const int8_t *kernels, uint32_t source, uint32_t value,
-                       uint32_t *currents)
+                          uint32_t *currents)
 {
     uint32_t x = source % conv->x.source_length;
     uint32_t y = source / conv->x.source_length % conv->y.source_length;
@@ -188,7 +191,8 @@ static void deliver(const uint32_t *network, const spikerig_projection *projecti
     }
 }
 
-/* Return the position of the lowest bit that is set. Each power of two leaves other top bits in this product. */
+/* Return the position of the lowest bit that is set. The factor is a de Bruijn sequence: each shift of it has
+ * different top five bits, which index the table. */
 static uint32_t lowest_bit(uint32_t word)
 {
     static const uint8_t positions[32] = {0,  1,  28, 2,  29, 14, 24, 3, 30, 22, 20, 15, 25, 17, 4,  8,
@@ -197,7 +201,7 @@ static uint32_t lowest_bit(uint32_t word)
     return positions[(uint32_t)(power_of_two * 0x077CB531u) >> 27];
 }
 
-/* List the sources in `row` whose values are not zero, from `first` on, until the list is full. Return where to go on. */
+/* List the sources that are not zero in `row`, from `first` on, until the list is full. Return where to go on. */
 static uint32_t list_values(event_list *events, const uint32_t *row, uint32_t first)
 {
     uint32_t count = 0;
@@ -210,7 +214,7 @@ static uint32_t list_values(event_list *events, const uint32_t *row, uint32_t fi
     return first;
 }
 
-/* Return a bit for each of `count` sources from `first` on, which says whether its own delay is over. */
+/* Return a bit for each of `count` sources from `first` on, which says whether it fired its own delay ago. */
 NOT_INLINED uint32_t delayed_spikes(const uint32_t *network, const uint32_t *state,
                                     const spikerig_projection *projection, uint32_t first, uint32_t count)
 {
@@ -250,6 +254,7 @@ static uint32_t list_spikes(event_list *events, const uint32_t *network, const u
     return first;
 }
 
+/* Deliver all that arrives through one projection in this step, one list of events at a time. */
 static void project(const uint32_t *network, uint32_t *state, const spikerig_projection *projection,
                     const spikerig_population *target)
 {
@@ -272,7 +277,8 @@ static void project(const uint32_t *network, uint32_t *state, const spikerig_pro
 
 /* Neurons */
 
-/* Return value * decay / 2^30, truncated towards zero, plus `bias`. The top two bits of `value` are ignored. */
+/* Return value * decay / 2^30, truncated towards zero, plus `bias`. The top two bits of `value` are ignored,
+ * which drops a mark of WAITING. On a Cortex-M4, the product and the sum are one instruction. */
 static inline uint32_t decayed_plus(uint32_t value, int32_t decay, int32_t bias)
 {
     uint32_t quadrupled = value << 2;

@@ -18,7 +18,7 @@ void spikerig_reset(const uint32_t *network, uint32_t *state);
 /* Give an input population its values for the next step. A value outside the input's range is clipped to it. */
 void spikerig_write(const uint32_t *network, uint32_t *state, uint32_t population, const int32_t *values);
 
-/* Take one step. Every input must have been written since the last step. */
+/* Take one step. Write every input first, even one that has not changed. */
 void spikerig_step(const uint32_t *network, uint32_t *state);
 
 /* Copy out what a population emitted in the last step. A spike is 1. */

@@ -115,7 +115,7 @@ static inline const spikerig_projection *spikerig_projections(const uint32_t *ne
     return (const spikerig_projection *)(spikerig_populations(network) + spikerig_header_of(network)->n_populations);
 }
 
-/* Return the offset in the state of the row that is `age` rows behind a population's cursor. `age` is at most n_rows. */
+/* Return the offset in the state of the row that is `age` behind a population's cursor. `age` is at most n_rows. */
 static inline uint32_t spikerig_row(const uint32_t *network, const uint32_t *state, uint32_t index, uint32_t age)
 {
     const spikerig_population *population = spikerig_populations(network) + index;
