@@ -19,7 +19,7 @@ from timing import Row, main, seconds
 
 import spikerig
 from spikerig.features import EchoStateReservoir, SpikingPool
-from spikerig.host.features import extraction
+from spikerig.host.features import extraction, scoring
 from spikerig.host.papers.plasticity import clusters
 from spikerig.models.architectures.pool import PRESETS, pool
 
@@ -134,9 +134,9 @@ def print_accuracies(n_seeds: int = 5) -> None:
         for seed in range(n_seeds):
             table, labels = draw(seed)
             for method, accuracies in by_method.items():
-                scores = extraction.score(extraction.transformer(method, seed=seed), table, labels, seed)
-                accuracies.append(scores.accuracy)
-            raw.append(scores.accuracy_raw)  # the same for every method
+                scores = scoring.cross_validate(extraction.transformer(method, seed=seed), table, labels, seed)
+                accuracies.append(scores.value)
+            raw.append(scores.raw)  # the same for every method
         cells = [f"{np.mean(accuracies):.3f} ({min(accuracies):.3f})" for accuracies in (raw, *by_method.values())]
         print("| " + " | ".join([name, *cells]) + " |", flush=True)
 

@@ -1,15 +1,13 @@
-"""`spikerig features`: pass a table's rows through a spiking pool or an echo state network (ESN).
+"""`spikerig features`: pass a table's rows, or sequences, through a spiking pool or an echo state network (ESN).
 
 A *pool* is a randomly connected group of spiking neurons, and an ESN is a random recurrent network of tanh units.
-The table's numeric columns are the inputs. The *features* are the outputs: the pool's firing rates or the ESN's states.
-
-A column that only numbers the rows is left out of the inputs, unless `--use` names it. In a table that is sorted by
-class, such a column would give the class away.
+The *features* are their outputs: the pool's firing rates or the ESN's states.
 """
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -18,22 +16,41 @@ from typer import Argument, Option
 from spikerig.host.cli.backends import resolve_target
 from spikerig.host.cli.destinations import check_output, destination
 from spikerig.host.cli.options import Chip, Json, LavaPython, Seed, Target
-from spikerig.host.cli.output import command
+from spikerig.host.cli.output import Output, command
+from spikerig.host.cli.samples import DeltaOption, StepMs, TestGroup, show_training_axes
 from spikerig.support import file_kinds
 from spikerig.support.errors import InputError
+from spikerig.support.notices import notify
+from spikerig.support.text import counted
 
 if TYPE_CHECKING:
+    from spikerig.host.data.datasets import Dataset
     from spikerig.host.data.tables import Table
-    from spikerig.host.features.extraction import Extraction
+    from spikerig.host.features.extraction import Findings
+    from spikerig.host.reports.sections import Section
     from spikerig.support.arrays import Array
 
 _DECIMALS = 8  # of each feature in --out
+_SEQUENCE_SUFFIXES = (".npz", ".h5", ".hdf5")
+_TABLES = "Tables"  # the panels of the help
+_SEQUENCES = "Sequences"
+
+
+def _table_option(help_text: str, *names: str, **settings: Any) -> Any:
+    return Option(*names, help=help_text, rich_help_panel=_TABLES, **settings)
 
 
 def features(
-    table: Annotated[Path, Argument(help="A CSV or TSV file with a header, and a row for each sample.")],
-    out: Annotated[Path | None, destination("A .csv or .tsv file for the features, row for row.")] = None,
-    label: Annotated[str | None, Option(help="The column of classes. Without one, the rows are clustered.")] = None,
+    data: Annotated[
+        Path,
+        Argument(
+            help="A table with a row for each sample: CSV or TSV, which may be gzipped, or .xlsx. "
+            "Or sequences: class folders of sounds or events, or an .npz or HDF5 file."
+        ),
+    ],
+    out: Annotated[
+        Path | None, destination("A file for the features: .csv or .tsv for a table, and .npz for sequences.")
+    ] = None,
     method: Annotated[
         str,
         Option(
@@ -42,10 +59,12 @@ def features(
         ),
     ] = "stdp",
     report: Annotated[Path | None, destination("Write an HTML report.")] = None,
-    keep: Annotated[list[str] | None, Option(help="A column to carry along unread, such as an ID. Repeatable.")] = None,
-    use: Annotated[
-        list[str] | None,
-        Option(help="A column to use as input, though it looks like row numbers, which are left out. Repeatable."),
+    group: Annotated[
+        str | None,
+        Option(
+            help="Keep each patient or speaker on one side of every split. A table's column, an array of an .npz or "
+            "HDF5 file, or a regular expression that finds the group in a file's name, such as '_(.+)_'."
+        ),
     ] = None,
     preset: Annotated[
         str, Option(help="The settings to start from: default, or paper for those of 'reproduce plasticity'.")
@@ -53,10 +72,32 @@ def features(
     settings: Annotated[
         list[str] | None, Option("--set", metavar="NAME=VALUE", help="Change a setting, as in neurons=200. Repeatable.")
     ] = None,
-    clusters: Annotated[
-        int | None, Option(min=2, help="The number of clusters. Default: the one with the best silhouette score.")
+    label: Annotated[
+        str | None,
+        _table_option("The column of classes or real targets, by name or place. Without one, the rows are clustered."),
     ] = None,
-    decimal: Annotated[str | None, Option(help="The decimal mark, if the numbers do not show it.")] = None,
+    task: Annotated[str | None, _table_option("classify or regress. By default, the labels decide.")] = None,
+    keep: Annotated[list[str] | None, _table_option("A column to carry along unread. Repeatable.")] = None,
+    use: Annotated[
+        list[str] | None, _table_option("A column to use as input, though it looks like an ID. Repeatable.")
+    ] = None,
+    category: Annotated[list[str] | None, _table_option("A column whose numbers are categories. Repeatable.")] = None,
+    clusters: Annotated[
+        int | None, _table_option("The number of clusters. Default: the one with the best silhouette score.", min=2)
+    ] = None,
+    decimal: Annotated[str | None, _table_option("The decimal mark, if the numbers do not show it.")] = None,
+    dates: Annotated[str | None, _table_option("dmy or mdy, if the dates do not show which comes first.")] = None,
+    header: Annotated[
+        bool | None, _table_option("Whether the first row names the columns. By default, its cells decide.")
+    ] = None,
+    encoding: Annotated[str | None, _table_option("The text's encoding, if not UTF-8, such as cp1252.")] = None,
+    sheet: Annotated[str | None, _table_option("The workbook's sheet. Default: the first.")] = None,
+    test_group: TestGroup = None,
+    limit: Annotated[
+        int | None, Option(min=2, help="The most sequences to use from each split.", rich_help_panel=_SEQUENCES)
+    ] = None,
+    delta: DeltaOption = False,
+    step_ms: StepMs = None,
     target: Target = "engine",
     chip: Chip = None,
     save: Annotated[Path | None, destination("Write the pool as a .snn file.")] = None,
@@ -64,74 +105,180 @@ def features(
     lava_python: LavaPython = None,
     as_json: Json = False,
 ) -> None:
-    """Turn a table's rows into firing rates or reservoir states, and see whether those help."""
+    """Turn a table's rows, or sequences, into firing rates or reservoir states, and see whether those help."""
     with command(as_json) as output:
-        from spikerig.host.data.tables import read_table, write_table
         from spikerig.host.features import extraction
         from spikerig.host.features import report as sections
 
-        check_output(out, file_kinds.FEATURES_TABLE, [table])
-        check_output(report, file_kinds.HTML_REPORT, [table])
-        check_output(save, file_kinds.NETWORK, [table])
+        has_sequences = data.is_dir() or data.suffix.lower() in _SEQUENCE_SUFFIXES
+        reading = {"decimal": decimal, "dates": dates, "header": header, "encoding": encoding, "sheet": sheet}
+        if has_sequences:
+            roles = {"label": label, "task": task, "keep": keep, "use": use, "category": category, "clusters": clusters}
+            _refuse_options(roles | reading, f"tables, but {data} holds sequences")
+        else:
+            given = {"test-group": test_group, "limit": limit, "delta": delta or None, "step-ms": step_ms}
+            _refuse_options(given, f"sequences, but {data} is read as a table")
+        _check_out(out, has_sequences, data)
+        check_output(report, file_kinds.HTML_REPORT, [data])
+        check_output(save, file_kinds.NETWORK, [data])
         is_esn = method.startswith("esn")
         if (clusters and label) or (save and is_esn):
             raise InputError("--clusters is for a table with no --label, and --save is for a spiking pool.")
+        if group and not (label or has_sequences):
+            raise InputError("--group divides the folds that score a --label. Carry the column along with --keep.")
 
         # An ESN has no spikes, so it raises an error for any target but "engine". The plain name is enough for that.
         chosen = {"target": target if is_esn else resolve_target(target, lava_python), "chip": chip}
         chosen |= dict(_parse_setting(text) for text in settings or ())
+        _refuse_idle_settings(chosen, has_sequences)
         extractor = extraction.transformer(method, preset, seed, **chosen)
-        rows = read_table(table, label, keep or (), decimal, use or ())
-        result = extraction.extract(rows, extractor, clusters, seed)
 
-        left_out_columns = rows.row_numbers  # the names of the columns that only number the rows
-        findings = [*sections.left_out(left_out_columns), *sections.findings(result, method, target)]
-        output.data = {"rows": len(result.features), "features": len(result.names), "out": out, "report": report}
-        output.data |= _measures(result)
-        output.data["row_numbers"] = left_out_columns
-        output.sections(findings)
-        if result.differing_rows:  # rows whose features on the target differ from those on spikerig's own engine
+        if has_sequences:
+            from spikerig.host.data.groups import Grouping
+            from spikerig.host.data.sequences import FrontEnd, load_sequences
+
+            sequences = load_sequences(str(data), FrontEnd(delta, step_ms), Grouping.from_options(group, test_group))
+            sequences = replace(sequences, train=sequences.train.at_most(limit), test=sequences.test.at_most(limit))
+            findings, shown = _extract_sequences(output, sequences, extractor, method, seed, out)
+        else:
+            from spikerig.host.data.tables import read_table
+
+            table = read_table(
+                data,
+                label,
+                keep or (),
+                decimal,
+                use or (),
+                group=group,
+                categories=category or (),
+                task=task,
+                dates=dates,
+                header=header,
+                encoding=encoding,
+                sheet=sheet,
+            )
+            findings, shown = _extract_table(output, table, extractor, method, clusters, seed, out)
+
+        shown += sections.on_target(findings, method, target, "sample" if has_sequences else "row")
+        output.sections(shown)
+        output.data |= {"out": out, "report": report} | _measures(findings)
+        if findings.differing_rows:  # those whose features on the target differ from those on spikerig's own engine
             output.exit_code = 1
-
         if out:
-            write_table(out, _columns(result, rows))
-            output.say(f"Wrote {len(result.features):,} rows of {len(result.names)} features to {out}.")
+            n_samples = counted(output.data["rows"], "sample" if has_sequences else "row")
+            output.say(f"Wrote {n_samples} of {output.data['features']} features to {out}.")
         if save:
             extractor.network_.save(save)
         if report:
             from spikerig.host.reports.pages import write_sections
 
-            pictures = sections.pictures(result, rows.values, method)
-            write_sections(report, f"Features of {table.name}", findings + pictures)
+            write_sections(report, f"Features of {data.name}", shown + sections.pictures(findings.sample, method))
 
 
-def _measures(result: Extraction) -> dict[str, Any]:
-    """Return how good the features are, for `--json`: as accuracy if the rows have labels, and as clusters if not."""
+def _refuse_options(options: Mapping[str, object], reason: str) -> None:
+    """Refuse the first of the `options` that was given."""
+    for name, value in options.items():
+        if value is not None and value != []:
+            raise InputError(f"--{name} is for {reason}.")
+
+
+def _refuse_idle_settings(settings: Mapping[str, object], has_sequences: bool) -> None:
+    """Refuse a setting that would do nothing for this kind of data."""
+    if has_sequences and "steps" in settings:
+        raise InputError("The setting 'steps' is for a table's rows. Each step of a sequence is shown for 'hold' ms.")
+    for name in ("hold", "segments", "memory"):
+        if name in settings and not has_sequences:
+            raise InputError(f"The setting '{name}' is for sequences. A table's rows are each taken on their own.")
+
+
+def _check_out(out: Path | None, has_sequences: bool, data: Path) -> None:
+    if out and has_sequences and out.suffix.lower() in (".csv", ".tsv"):
+        raise InputError("The features of sequences are written as arrays: give --out a name that ends in .npz.")
+    if out and not has_sequences and out.suffix.lower() in (".npz", ".xlsx", ".gz"):
+        raise InputError("The features of a table are written as text: give --out a name that ends in .csv or .tsv.")
+    check_output(out, file_kinds.FEATURE_ARRAYS if has_sequences else file_kinds.FEATURES_TABLE, [data])
+
+
+def _extract_table(
+    output: Output, table: Table, extractor: Any, method: str, n_clusters: int | None, seed: int, out: Path | None
+) -> tuple[Findings, list[Section]]:
+    """Compute a table's features, write them to `out`, and return what was found, with the sections that show it."""
+    from spikerig.host.data.tables import write_table
+    from spikerig.host.features import extraction, report
+
+    for remark in table.remarks:
+        notify(remark)
+    result = extraction.extract(table, extractor, n_clusters, seed)
+    n_rows, n_features = result.features.shape
+    output.data |= {"rows": n_rows, "features": n_features, "row_numbers": table.row_numbers}
+    output.data["columns"] = [treatment._asdict() for treatment in table.treatments]
+
+    columns = dict(
+        zip(extraction.feature_names(extractor, n_features), result.features.T.round(_DECIMALS), strict=True)
+    )
+    shown = [report.columns(table.treatments)]
+    if scores := result.findings.scores:
+        in_groups = "" if table.groups is None else ", in whole groups"
+        shown.append(report.scores(scores, method, f"cross-validated on {scores.cases:,} rows{in_groups}"))
+    if result.clusters is not None:
+        shown.append(report.clusters(result.clusters, result.findings.silhouette))
+        output.data |= {"clusters": int(result.clusters.max()) + 1, "silhouette": result.findings.silhouette}
+        columns["cluster"] = result.clusters
+    if out:
+        write_table(out, _with_carried(columns, table))
+    return result.findings, shown
+
+
+def _extract_sequences(
+    output: Output, data: Dataset, extractor: Any, method: str, seed: int, out: Path | None
+) -> tuple[Findings, list[Section]]:
+    """Do for sequences what `_extract_table` does for a table."""
+    from spikerig.host.features import report
+    from spikerig.host.features.sequence_extraction import extract_sequences, write_arrays
+
+    show_training_axes(output, data)
+    result = extract_sequences(data, extractor, seed)
+    output.data |= {"rows": len(result.train) + len(result.test), "features": result.train.shape[-1]}
+    shown = []
+    if scores := result.findings.scores:
+        if data.test.labels_each_step:
+            cases = f"tested on {counted(scores.cases, 'step')} of {counted(len(result.test), 'sample')}"
+            raw_title = "The step's own input"
+        else:
+            cases = f"tested on {counted(scores.cases, 'sample')}"
+            raw_title = f"The input's means over {counted(extractor.segments, 'segment')}"
+        shown.append(report.scores(scores, method, cases, raw_title))
+    if out:
+        write_arrays(out, result, data)
+    return result.findings, shown
+
+
+def _measures(findings: Findings) -> dict[str, Any]:
+    """Return how good the features are, for `--json`."""
     measures: dict[str, Any] = {
         "accuracy": None,
         "accuracy_raw": None,
-        "differing_rows": result.differing_rows,
-        "rounding": result.rounding._asdict() if result.rounding else None,
+        "differing_rows": findings.differing_rows,
+        "rounding": findings.rounding._asdict() if findings.rounding else None,
     }
-    if result.scores:
-        measures["accuracy"] = result.scores.accuracy
-        measures["accuracy_raw"] = result.scores.accuracy_raw
-        measures["gain"] = asdict(result.scores.gain)  # the accuracy on the features minus that on the raw columns
-    else:
-        measures["clusters"] = int(result.groups.max()) + 1
-        measures["silhouette"] = result.silhouette
+    if scores := findings.scores:
+        name = "r2" if scores.commonest_share is None else "accuracy"
+        measures[name] = scores.value
+        measures[f"{name}_raw"] = scores.raw
+        measures["commonest_class_share"] = scores.commonest_share
+        measures["gain"] = asdict(scores.gain)  # the score on the features minus that on the raw input
     return measures
 
 
-def _columns(result: Extraction, table: Table) -> dict[str, Array]:
-    """Return the features, then any clusters, then the columns of `table` that were carried along."""
-    columns = dict(zip(result.names, result.features.T.round(_DECIMALS), strict=True))
-    if not result.scores:
-        columns["cluster"] = result.groups
+def _with_carried(columns: Mapping[str, Array], table: Table) -> dict[str, Array]:
+    """Return `columns`, followed by those of `table` that were carried along."""
+    joined = dict(columns)
     for name, cells in table.text.items():
-        free_name = f"{name}_given" if name in columns else name
-        columns[free_name] = cells
-    return columns
+        free_name = name
+        while free_name in joined:
+            free_name += "_given"
+        joined[free_name] = cells
+    return joined
 
 
 def _parse_setting(text: str) -> tuple[str, Any]:

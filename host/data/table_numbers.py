@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import re
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -23,38 +23,40 @@ _ONE_DOUBTFUL_MARK = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"  # 1,234 may be more than a t
 _ONLY_THOUSANDS_MARKS = r"[-+]?\d{1,3}((\.\d{3}){2,}|(,\d{3}){2,})"  # 1,234,567
 # A number with a point or a comma before its last digits. The group captures that mark: the comma in 1.234,5.
 _LAST_MARK = "^[-+\u2212]?" + "(?:[\\d.,' \u00a0\u202f]*\\d)?" + r"([.,])\d+" + _EXPONENT + "$"
-_MISSING_VALUE = r"(?i)|na|n/a|#n/a|nan|null|none|\?|-+"
+_CURRENCY = "[$€£¥₹]"
+_UNIT = rf"[%‰]|{_CURRENCY}|°?[^\W\d_]{{1,4}}(?:/[^\W\d_]{{1,3}})?|°"
+_WITH_UNIT = rf"^(?P<sign>[-+]?)(?P<before>{_CURRENCY}?) ?(?P<number>[-+]?[\d.,' ]*\d{_EXPONENT}) ?(?P<after>{_UNIT})?$"
+
+# What is meant as a number, even if it cannot be read as one.
+LIKE_A_NUMBER = re.compile(rf"[-+{_MINUS_SIGN}]?(?:[\d{_THOUSANDS_MARKS}]*\d[.,]?{_EXPONENT}|(?i:inf|infinity))")
 
 
-def parse_numbers(path: Path, cells: pd.DataFrame, decimal: str | None) -> Array:
-    """Return the numbers in `cells`, or refuse the first cell that is not a finite number.
-
-    Args:
-        path: The table's file, to name in an error.
-        cells: Text, under the columns' names and the rows' numbers.
-        decimal: The decimal mark. By default, it is inferred from the numbers.
-    """
-    if decimal != ",":
-        with suppress(ValueError):  # most tables hold plain numbers, and this is far quicker for them
-            values = cells.to_numpy(object).astype(float)
-            if np.isfinite(values).all():
-                return values
-
-    decimal = decimal or _find_decimal_mark(path, cells)
-    values = cells.apply(_parse_column, decimal=decimal).to_numpy()
-    faults = np.argwhere(~np.isfinite(values))
-    if len(faults):
-        row, column = faults[0]
-        is_text_column = bool(np.isnan(values[:, column]).all())
-        raise _not_a_number(path, cells, row, column, is_text_column)
-    return values
+def plain_numbers(text: pd.Series[str]) -> Array | None:
+    """Return the numbers of a column that has only finite ones, as Python writes them. This is the quick way."""
+    try:
+        values = text.to_numpy(object).astype(float)
+    except ValueError:
+        return None
+    has_underscores = "_" in "".join(text.to_numpy(object))  # Python reads the code 3_1 as 31
+    return values if np.isfinite(values).all() and not has_underscores else None
 
 
-def _parse_column(text: pd.Series[str], decimal: str) -> pd.Series[float]:
+def bare_numbers(text: pd.Series[str]) -> tuple[pd.Series[str], str]:
+    """Rewrite accountants' negatives, (5) and 5-, as -5, and remove a unit that every cell has. Return that too."""
+    text = text.str.normalize("NFKC").str.replace(_MINUS_SIGN, "-")
+    text = text.str.replace(r"^\(([^-+]*\d[^-+]*)\)$", r"-\1", regex=True)
+    text = text.str.replace(r"^([\d.,]+)-$", r"-\1", regex=True)
+    parts = text.str.extract(_WITH_UNIT).fillna("")
+    units = (parts["before"] + parts["after"]).unique()
+    if len(units) == 1 and units[0]:
+        return parts["sign"] + parts["number"], str(units[0])
+    return text, ""
+
+
+def parse_numbers(text: pd.Series[str], decimal: str) -> pd.Series[float]:
     """Return a column's numbers, with NaN for each cell that is not one."""
     point = f"[{decimal}]"
     thousands_mark = f"[{_THOUSANDS_MARKS.replace(decimal, '')}]"
-    text = text.str.replace(_MINUS_SIGN, "-")
 
     has_thousands_marks = text.str.fullmatch(rf"[-+]?[1-9]\d{{0,2}}({thousands_mark}\d{{3}})+({point}\d*)?")
     text = text.mask(has_thousands_marks, text.str.replace(thousands_mark, "", regex=True))
@@ -63,12 +65,12 @@ def _parse_column(text: pd.Series[str], decimal: str) -> pd.Series[float]:
     return text.str.replace(",", ".").where(is_number).astype(float)
 
 
-def _find_decimal_mark(path: Path, table: pd.DataFrame) -> str:
+def find_decimal_mark(path: Path, columns: Mapping[str, pd.Series[str]]) -> str:
     """Infer the decimal mark, by a majority of the numbers that can be read in only one way.
 
     For example, 0,5 and 1.234,5 vote for the comma. 1,234 is ambiguous and 1,234,567 has no decimals, so neither votes.
     """
-    cells = table.stack()
+    cells = pd.concat(columns)
     is_doubtful = cells.str.fullmatch(_ONE_DOUBTFUL_MARK)
     telling = cells[~is_doubtful & ~cells.str.fullmatch(_ONLY_THOUSANDS_MARKS)]
     marks = telling.str.extract(_LAST_MARK, expand=False).dropna()
@@ -77,20 +79,9 @@ def _find_decimal_mark(path: Path, table: pd.DataFrame) -> str:
 
     doubtful_commas = cells[is_doubtful & cells.str.contains(",")]
     if not doubtful_commas.empty:
-        row, column = doubtful_commas.index[0]
+        column, row = doubtful_commas.index[0]
         raise InputError(
             f"{path}, row {row}, column '{column}': the comma in {doubtful_commas.iloc[0]} could mark decimals or "
             "thousands. Pass --decimal , or --decimal ."
         )
     return "."
-
-
-def _not_a_number(path: Path, cells: pd.DataFrame, row: int, column: int, is_text_column: bool) -> InputError:
-    cell = str(cells.iat[row, column])
-    where = f"{path}, row {cells.index[row]}, column '{cells.columns[column]}'"
-    if re.fullmatch(_MISSING_VALUE, cell):
-        return InputError(f"{where}: the value is missing. Fill it in, or remove the row.")
-    message = f"{where}: '{cell:.40}' is not a finite number."
-    if is_text_column:
-        message += " Name a column of text with --label or --keep."
-    return InputError(message)

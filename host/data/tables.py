@@ -1,10 +1,10 @@
-"""Read and write tables of numbers, as people and spreadsheets save them.
+"""Read and write tables, as people and spreadsheets save them.
 
-A table has one row for each sample. A column is either a *feature*, a numeric input, or *carried*: kept as text and not
-used as an input, as the class label is. A column that only numbers the rows, such as an ID, is carried too, because in
-a table that is sorted by class it would give the class away.
+A table has one row for each sample. A column is either a *feature*, an input, or *carried*: kept as text and not used
+as an input, as the label is. The *label* is what is to be predicted: a class, or a real *target*.
 
-`table_cells.py` reads the file, and `table_numbers.py` parses the numbers.
+Reading goes through these modules: `table_files` gives the rows as text, `table_cells` finds the header and the data,
+`table_columns` turns each column into numbers, and `table_roles` decides which are features.
 """
 
 from __future__ import annotations
@@ -13,43 +13,28 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import compress
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from spikerig.host.data.table_cells import folded, read_cells
-from spikerig.host.data.table_numbers import parse_numbers
-from spikerig.support.arrays import Array, is_whole
+from spikerig.host.data import table_columns, table_roles
+from spikerig.host.data.table_cells import find_cells
+from spikerig.host.data.table_columns import NUMBERS, Column, are_missing, folded, one_spelling, read_columns
+from spikerig.host.data.table_dates import DATE_ORDERS
+from spikerig.host.data.table_files import read_sheet
+from spikerig.host.data.table_numbers import bare_numbers
+from spikerig.host.data.table_roles import FEATURE, LEFT_OUT, Treatment
+from spikerig.support.arrays import Array
 from spikerig.support.delimited import defuse_formula
-from spikerig.support.errors import InputError
+from spikerig.support.errors import InputError, check_choice
 from spikerig.support.file_kinds import FEATURES_TABLE
 from spikerig.support.files import atomic_write, existing_file
+from spikerig.support.text import counted
 
-_LONGEST_CASED_LABEL = 3  # characters; in labels this short, such as the genotypes Aa and AA, letter case matters
+TASKS = ("classify", "regress")
+_MOST_NUMBERED_CLASSES = 10  # a label with no more numbers than this holds classes
 _MOST_COLUMNS_LISTED = 30
-
-# What R, pandas, SQL, Stata, Weka and spreadsheets write for no value. "None" and "Na" are likelier to be classes.
-_MISSING_LABEL = r"|NA|na|(?i:<na>|n/a|n\.a\.|#n/a|#nv|#[a-z]+(/0)?[!?]|nan|null|\\n)|\?|\."
-_PLUSES = r"\++"
-_DASHES = "[-\u2013\u2014]+"
-
-_IDENTIFIER_NAME = re.compile(
-    r"""
-    (?i:
-        (.*[\W_])? (id|index|idx|row|no|nr|\#) \.?   # id, Sample No.
-      | id [\W_] .*                                  # id_sample
-      | row .? (id|num.*)                            # RowNumber
-      | unnamed:[ ]0                                 # what pandas calls an index that has no name
-    )
-    | .*[a-z] (Id|ID)                                # PassengerId
-    """,
-    re.VERBOSE,
-)
-# The fewest rows with which a column is taken for an ID by its name, and by its values alone.
-_FEWEST_IDENTIFIED_ROWS = 3
-_FEWEST_COUNTED_ROWS = 10  # in fewer, measurements can be consecutive by chance
 
 _FORMULA_WITHIN_A_CELL = re.compile(
     r"""
@@ -68,11 +53,16 @@ class Table:
     """A table as it was read.
 
     Attributes:
-        values: The features, as (rows, columns).
+        values: The features, as (rows, columns), with NaN for a missing cell and a code for a category.
         columns: The name of each feature.
-        label: The name of the column that holds each row's class, if there is one.
+        label: The name of the column that holds each row's class or target, if there is one.
         text: The columns that are only carried along, by name. The label and the `row_numbers` are among them.
         row_numbers: The names of the columns that were found to do no more than number the rows.
+        labels: Each row's class, or "" if it has none. Or each row's real target, or NaN if it has none.
+        groups: Each row's group, if a column of groups was named.
+        categories: For each feature that holds categories, what its codes stand for.
+        treatments: What is done with each column of the file.
+        remarks: What else a user should know about how the table was read.
     """
 
     values: Array
@@ -80,19 +70,21 @@ class Table:
     label: str | None = None
     text: Mapping[str, Array] = field(default_factory=dict)
     row_numbers: Sequence[str] = ()
+    labels: Array | None = None
+    groups: Array | None = None
+    categories: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    treatments: Sequence[Treatment] = ()
+    remarks: Sequence[str] = ()
 
     @property
-    def labels(self) -> Array | None:
-        """Each row's class, if the table has a label column. Words that differ only in case are one class."""
-        if self.label is None:
-            return None
-        spellings, spelling_of_row = np.unique(self.text[self.label], return_inverse=True)
-        first_spellings: dict[str, str] = {}
-        classes = []
-        for spelling in spellings:
-            key = folded(spelling) if len(spelling) > _LONGEST_CASED_LABEL else spelling
-            classes.append(first_spellings.setdefault(key, spelling))
-        return np.array(classes)[spelling_of_row]
+    def is_regression(self) -> bool:
+        """Whether the labels are real targets, and not classes."""
+        return self.labels is not None and self.labels.dtype.kind == "f"
+
+    @property
+    def labelled_rows(self) -> Array:
+        """The positions of the rows that have a label."""
+        return np.empty(0, int) if self.labels is None else np.flatnonzero(_have_labels(self.labels))
 
 
 def read_table(
@@ -101,17 +93,32 @@ def read_table(
     keep: Sequence[str] = (),
     decimal: str | None = None,
     use: Sequence[str] = (),
+    *,
+    group: str | None = None,
+    categories: Sequence[str] = (),
+    task: str | None = None,
+    dates: str | None = None,
+    header: bool | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
 ) -> Table:
-    """Read a CSV or TSV file. Every column is a feature and must hold numbers, unless it is carried along as text.
+    """Read a CSV or TSV file, which may be gzipped, or an .xlsx workbook.
 
-    Besides the columns named here, an unnamed first column is carried along, and so is any that only numbers the rows.
+    Columns are named in any letter case, or by their places: "1", "2" and so on, or "first" and "last".
 
     Args:
         path: The file.
-        label: The column that holds each row's class. Columns may be named in any letter case.
+        label: The column that holds each row's class or real target.
         keep: Further columns to carry along.
         decimal: The decimal mark, for a table whose numbers do not show which it is.
-        use: Columns that are features even if they seem only to number the rows.
+        use: Columns that are features even if they seem only to identify the rows.
+        group: The column that holds each row's group, such as its patient.
+        categories: Columns that are features and hold categories, even if those are numbers.
+        task: "classify" or "regress". By default, the labels decide.
+        dates: "dmy" or "mdy", for a table whose dates do not show whether days or months come first.
+        header: Whether the table has a header. By default, its first row decides.
+        encoding: The text's encoding, if it is not UTF-8.
+        sheet: The workbook's sheet. By default, the first.
 
     Example:
         >>> table = read_table("iris.csv", label="species")
@@ -119,37 +126,57 @@ def read_table(
         ((150, 4), (150,))
     """
     path = existing_file(path)
-    if decimal not in (None, ".", ","):
-        raise InputError(f"The decimal mark is '.' or ',', not '{decimal}'.")
-    cells = read_cells(path, label)
+    _check_options(label, decimal, task, dates)
+    named = [name for name in (label, group, *keep, *use, *categories) if name is not None]
+    cells, remarks = find_cells(path, read_sheet(path, encoding, sheet), label, named, header)
     names = cells.columns.tolist()
 
-    carried = {_find_column(path, names, name) for name in keep}
-    carried.add("")  # a column with no name holds the rows' names
-    if label is not None:
-        label = _find_column(path, names, label)
-        _check_labels(path, label, cells[label])
-        carried.add(label)
-    used = {_find_column(path, names, name) for name in use}
+    def find(name: str) -> str:
+        return _find_column(path, names, name)
+
+    label = None if label is None else find(label)
+    group = None if group is None else find(group)
+    categorical = set(map(find, categories))
+    used = set(map(find, use)) | categorical
+    carried = {*map(find, keep), label, group, ""}  # a column with no name holds the rows' names
     if both := sorted(used & carried):
-        raise InputError(f"The column '{both[0]}' cannot be both a feature and the label or a kept column.")
+        raise InputError(f"The column '{both[0]}' cannot be both a feature and the label, the group or a kept column.")
+    if label is not None and label == group:
+        raise InputError(f"The column '{label}' cannot be both the label and the group.")
 
-    numeric = [name for name in names if name not in carried]
-    if not numeric:
-        raise InputError(f"{path} has no column of numbers.")
-    values = parse_numbers(path, cells[numeric], decimal)
+    # Real targets are read with the features, since one decimal mark holds for all of them.
+    has_targets = label is not None and _holds_targets(cells[label], task)
+    parsed = [name for name in names if name not in carried or (name == label and has_targets)]
+    columns = read_columns(path, cells[parsed], decimal, dates, categorical)
+    treatments = {name: _carried(name, cells[name]) for name in names}
+    treatments |= {name: table_roles.treat(name, columns[name], name in used) for name in parsed if name != label}
+    features = {name: columns[name] for name in names if treatments[name].role == FEATURE}
+    if not features:
+        reasons = [f" '{each.name}': {each.action}" for each in treatments.values() if each.role == LEFT_OUT]
+        raise InputError(f"{path} has no feature.{''.join(reasons[:_MOST_COLUMNS_LISTED])}")
 
-    row_numbers = []
-    for name, column in zip(numeric, values.T, strict=True):
-        if name not in used and _only_numbers_the_rows(name, column):
-            row_numbers.append(name)
-    if row_numbers == numeric:
-        raise InputError(f"{path} has no feature: its column '{numeric[0]}' only numbers the rows.")
-    carried.update(row_numbers)
-
-    is_feature = [name not in carried for name in numeric]
-    text = {name: cells[name].to_numpy(str) for name in names if name in carried}
-    return Table(values[:, is_feature], list(compress(numeric, is_feature)), label, text, row_numbers)
+    labels = groups = None
+    if label is not None:
+        labels = _targets(path, label, columns[label]) if has_targets else _classes(cells[label])
+        treatments[label] = _label_treatment(label, labels)
+        remarks = [*remarks, *_label_remarks(path, cells[label], labels, features)]
+    if group is not None:
+        groups = _groups(path, cells[group])
+        action = f"No fold divides one of its {counted(len(np.unique(groups)), 'group')}."
+        treatments[group] = Treatment(group, "groups", "group", 0, action)
+    left_out = [name for name in names if treatments[name].role == LEFT_OUT]
+    return Table(
+        values=np.column_stack([column.values for column in features.values()]),
+        columns=list(features),
+        label=label,
+        text={name: cells[name].to_numpy(object) for name in names if name not in features},
+        row_numbers=[name for name in left_out if table_roles.only_numbers_the_rows(name, columns[name])],
+        labels=labels,
+        groups=groups,
+        categories={name: column.names for name, column in features.items() if column.names},
+        treatments=list(treatments.values()),
+        remarks=remarks,
+    )
 
 
 def write_table(path: str | os.PathLike[str], columns: Mapping[str, Array]) -> None:
@@ -179,40 +206,99 @@ def _find_column(path: Path, names: Sequence[str], wanted: str) -> str:
     """Return the one of `names` that the user means by `wanted`."""
     if wanted in names:
         return wanted
-    matches = [name for name in names if folded(name) == folded(wanted)]
+    matches = [name for name in names if folded(name) in (folded(wanted), f"column {wanted}")]
+    places = {str(place): name for place, name in enumerate(names, start=1)} | {"first": names[0], "last": names[-1]}
+    if not matches and folded(wanted) in places:
+        return places[folded(wanted)]
     if len(matches) != 1:
         listed = ", ".join(names[:_MOST_COLUMNS_LISTED])
         raise InputError(f"{path} has {len(matches) or 'no'} columns called '{wanted}'. It has: {listed}.")
     return matches[0]
 
 
-def _check_labels(path: Path, name: str, labels: pd.Series[str]) -> None:
-    """Refuse the first row whose label is missing."""
-    is_missing = labels.str.fullmatch(_MISSING_LABEL)
-    if not labels.str.fullmatch(_PLUSES).any():  # "-" means missing, unless "+" is a class too
-        is_missing |= labels.str.fullmatch(_DASHES)
-    missing = labels[is_missing]
-    if missing.empty:
-        return
-    message = f"{path}, row {missing.index[0]}, column '{name}': the label is missing. Fill it in, or remove the row."
-    if cell := missing.iloc[0]:
-        message += f" If '{cell}' is a class, give it another name."
-    raise InputError(message)
+def _check_options(label: str | None, decimal: str | None, task: str | None, dates: str | None) -> None:
+    if decimal not in (None, ".", ","):
+        raise InputError(f"The decimal mark is '.' or ',', not '{decimal}'.")
+    if dates is not None:
+        check_choice("order of dates", dates, DATE_ORDERS)
+    if task is not None:
+        check_choice("task", task, TASKS)
+        if label is None:
+            raise InputError("--task needs --label, which names the column to predict.")
 
 
-def _only_numbers_the_rows(name: str, values: Array) -> bool:
-    """Tell whether a column is an ID: distinct whole numbers, which have an ID's name or are nearly consecutive."""
-    n_rows = len(values)
-    if n_rows < _FEWEST_IDENTIFIED_ROWS or not is_whole(values) or len(np.unique(values)) < n_rows:
+def _carried(name: str, text: pd.Series[str]) -> Treatment:
+    action = "Carried along unread." if name else "Carried along unread, as the rows' names."
+    return Treatment(name, table_columns.TEXT, "kept", int((text == "").sum()), action)
+
+
+def _holds_targets(text: pd.Series[str], task: str | None) -> bool:
+    """Tell whether labels are real targets: many different numbers, which have fractions or do not all recur."""
+    if task is not None:
+        return task == "regress"
+    filled = table_columns.filled_cells(text)
+    counts = filled.value_counts()
+    if len(counts) <= _MOST_NUMBERED_CLASSES:
         return False
-    if _IDENTIFIER_NAME.fullmatch(name):
-        return True
-    if n_rows < _FEWEST_COUNTED_ROWS or "rank" in name.lower():
+    bare, unit = bare_numbers(filled)
+    if not table_columns.holds_numbers(bare):
         return False
+    return bool(unit or counts.min() == 1 or bare.str.contains(r"[.,]\d*[1-9]").any())
 
-    # Since they were numbered, the rows may have been shuffled (3, 1, 2), or up to half of them removed (1, 3, 4, 6).
-    span = np.ptp(values) + 1
-    has_no_gaps = span == n_rows
-    steps = np.diff(values)
-    is_ordered = (steps > 0).all() or (steps < 0).all()
-    return bool(has_no_gaps or (is_ordered and span <= 2 * n_rows))
+
+def _targets(path: Path, name: str, column: Column) -> Array:
+    if column.kind != NUMBERS:
+        raise InputError(f"{path}, column '{name}': real targets must be numbers, but it holds {column.kind}.")
+    return column.values
+
+
+def _classes(text: pd.Series[str]) -> Array:
+    return one_spelling(text.mask(are_missing(text), "").to_numpy(str))
+
+
+def _have_labels(labels: Array) -> Array:
+    return np.asarray(~np.isnan(labels) if labels.dtype.kind == "f" else labels != "")
+
+
+def _label_treatment(name: str, labels: Array) -> Treatment:
+    known = labels[_have_labels(labels)]
+    n_missing = len(labels) - len(known)
+    if labels.dtype.kind == "f":
+        return Treatment(name, NUMBERS, "label", n_missing, "The real target. --task classify takes it for classes.")
+    return Treatment(name, "classes", "label", n_missing, f"The label, with {len(np.unique(known)):,} classes.")
+
+
+def _label_remarks(path: Path, text: pd.Series[str], labels: Array, features: Mapping[str, Column]) -> list[str]:
+    """Point out the rows that have no label, and any column of categories that is as good as the label."""
+    has_label = _have_labels(labels)
+    if not has_label.any():
+        raise InputError(f"{path}, column '{text.name}': every label is missing.")
+    remarks = []
+    unlabelled = text[~has_label]
+    if len(unlabelled):
+        remark = (
+            f"The label is missing in {counted(len(unlabelled), 'row')}, first in row {unlabelled.index[0]}. "
+            "Such rows get features, but are not scored."
+        )
+        if labels.dtype.kind != "f" and (spellings := [cell for cell in unlabelled.unique() if cell]):
+            remark += f" If '{spellings[0]}' is a class, give it another name."
+        remarks.append(remark)
+
+    for name, column in features.items():
+        if column.names and pd.Series(labels[has_label]).groupby(column.values[has_label]).nunique().max() == 1:
+            remarks.append(
+                f"Each category of '{name}' has only one label, so that column gives the label away. "
+                "If it names a source, such as a patient, pass it as --group."
+            )
+    return remarks
+
+
+def _groups(path: Path, text: pd.Series[str]) -> Array:
+    is_missing = are_missing(text)
+    if is_missing.any():
+        raise InputError(
+            f"{path}, row {is_missing.idxmax()}, column '{text.name}': the group is missing. "
+            "Fill it in, or remove the row."
+        )
+    # Spellings are merged even where they are short, since a group that is split in two would leak.
+    return text.map(folded).to_numpy(str)

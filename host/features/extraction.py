@@ -2,7 +2,7 @@
 
 An extractor is a scikit-learn transformer: a spiking pool, whose features are firing rates, or an echo state network,
 whose features are the states of its units. If the table has labels, a linear readout is scored on the features and on
-the raw columns. Otherwise the features are clustered.
+the raw columns. Otherwise the features are clustered. `sequence_extraction.py` does the same work for sequences.
 
 A *target* is the simulator or chip on which a pool runs. The *engine* is spikerig's own simulator, against which any
 other target's features are checked.
@@ -10,16 +10,22 @@ other target's features are checked.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from sklearn.base import clone
+from sklearn.compose import ColumnTransformer
+from sklearn.impute import SimpleImputer
+from sklearn.preprocessing import OneHotEncoder
 
-from spikerig.host.features import measures
+from spikerig.host.data.splits import Clips
+from spikerig.host.data.table_roles import MOST_CATEGORIES
+from spikerig.host.features import measures, scoring
 from spikerig.host.features.pool import DEFAULT_CHIP, SpikingPool
-from spikerig.host.learning.statistics import Difference, paired_difference
+from spikerig.host.features.scoring import Scores
 from spikerig.models.ir.network import Network
 from spikerig.support.arrays import Array
 from spikerig.support.errors import InputError, UnsupportedError, check_choice
@@ -31,23 +37,9 @@ POOL_METHODS = ("static", "stdp")
 RESERVOIR_METHODS = ("esn", "esn-ip")
 METHODS = POOL_METHODS + RESERVOIR_METHODS
 _RESERVOIR_PRESETS = {"default": {}, "paper": {"neurons": 20, "sigma": 0.2}}
+_FEWEST_TARGETS = 5
+_QUARTERS = ("1st quarter", "2nd quarter", "3rd quarter", "4th quarter")
 _MAX_SAMPLED_ROWS = 5000  # a larger table is scored and drawn from a sample of about this size
-
-
-class Scores(NamedTuple):
-    """The cross-validated accuracy of a linear readout.
-
-    Attributes:
-        accuracy: On the features.
-        accuracy_raw: On the raw columns.
-        gain: The improvement, `accuracy - accuracy_raw`, with its confidence interval.
-        rows: The number of rows that were scored.
-    """
-
-    accuracy: float
-    accuracy_raw: float
-    gain: Difference
-    rows: int
 
 
 class RoundedSetting(NamedTuple):
@@ -74,29 +66,46 @@ class Rounding(NamedTuple):
     correlation: float
 
 
-@dataclass(frozen=True)
-class Extraction:
-    """A table's features, and what was found about them.
+class Sample(NamedTuple):
+    """Some rows to draw.
 
     Attributes:
-        features: The (rows, features) values.
-        names: A name for each feature.
-        groups: Each row's label, or its cluster if the table has no labels.
-        sampled_rows: The rows that are scored and drawn. For a small table, those are all of them.
-        scores: With labels, how well they can be read from the features.
-        silhouette: Without labels, how far apart the clusters are.
-        rounding: For a quantised pool, what quantising changed.
-        differing_rows: The rows for which the target's features are not the engine's.
+        features: Their (rows, features) values.
+        raw: The input from which those came.
+        groups: Each one's class or cluster, or the quarter in which its real target lies.
     """
 
     features: Array
-    names: Sequence[str]
+    raw: Array
     groups: Array
-    sampled_rows: Array
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What was found about the features of a table, or of sequences.
+
+    Attributes:
+        sample: The rows that are drawn. For a small table, those are all of them.
+        scores: With labels, how well they can be read from the features.
+        silhouette: Without labels, how far apart the clusters are.
+        rounding: For a quantised pool, what quantising changed.
+        differing_rows: The rows or sequences for which the target's features are not the engine's.
+    """
+
+    sample: Sample
     scores: Scores | None
     silhouette: float | None
     rounding: Rounding | None
     differing_rows: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Extraction:
+    """A table's (rows, features) `features`, each row's cluster if it has no labels, and the `findings`."""
+
+    features: Array
+    clusters: Array | None
+    findings: Findings
 
 
 def transformer(method: str, preset: str = "default", seed: int = 0, **settings: Any) -> Any:
@@ -135,81 +144,111 @@ def extract(table: Table, extractor: Any, n_clusters: int | None = None, seed: i
         n_clusters: For a table without labels, how many clusters to form. With None, the number that fits best.
         seed: Fixes the sample of rows, the folds and the clusters.
     """
-    rows = table.values
-    labels = table.labels
-    if labels is not None:
-        _check_classes(labels, str(table.label))
+    labelled = table.labelled_rows
+    if table.labels is not None:
+        _check_labels(table.labels[labelled], str(table.label), table.is_regression)
+    rows = preparation(table).fit_transform(table.values)
     features = extractor.fit(rows).transform(rows)
-    is_pool = isinstance(extractor, SpikingPool)
-    is_quantised = is_pool and extractor.network_.integer
 
     # The same extractor on the engine checks the target's features, and runs the cross-validation much faster.
-    on_engine = clone(extractor).set_params(target="engine")
-    if is_quantised:
-        on_engine.set_params(chip=extractor.chip or DEFAULT_CHIP)
+    on_engine = engine_twin(extractor)
     expected = features if extractor.target == "engine" else clone(on_engine).fit_transform(rows)
     differing_rows = np.flatnonzero((features != expected).any(axis=1)).tolist()
 
-    if labels is None:
-        groups, silhouette = measures.cluster(features, n_clusters, seed)
+    clusters = scores = silhouette = None
+    if table.labels is None:
+        clusters, silhouette = measures.cluster(features, n_clusters, seed)
+        drawn = sample_rows(clusters, seed)
+        groups = clusters[drawn]
     else:
-        groups = labels
-        silhouette = None
-    sample = _sample_rows(groups, seed)
-    prefix = "rate" if is_pool else "state"
-    return Extraction(
-        features=features,
-        names=[f"{prefix}_{i}" for i in range(features.shape[1])],
-        groups=groups,
-        sampled_rows=sample,
-        scores=None if labels is None else score(on_engine, rows[sample], labels[sample], seed),
-        silhouette=silhouette,
-        rounding=_rounding(extractor, rows[sample], features[sample]) if is_quantised else None,
-        differing_rows=differing_rows,
-    )
+        labelled_groups = quarters(table.labels[labelled]) if table.is_regression else table.labels[labelled]
+        chosen = sample_rows(labelled_groups, seed)
+        drawn = labelled[chosen]
+        groups = labelled_groups[chosen]
+        scores = scoring.cross_validate(
+            on_engine,
+            table.values[drawn],
+            table.labels[drawn],
+            seed,
+            is_regression=table.is_regression,
+            groups=None if table.groups is None else table.groups[drawn],
+            preparation=preparation(table),
+        )
+    sample = Sample(features[drawn], rows[drawn], groups)
+    findings = Findings(sample, scores, silhouette, rounding(extractor, sample.raw), differing_rows)
+    return Extraction(features, clusters, findings)
 
 
-def score(extractor: Any, rows: Array, labels: Array, seed: int) -> Scores:
-    """Cross-validate a linear readout of `labels`, once from the `extractor`'s features and once from the raw `rows`.
-
-    Both use the same folds, which `seed` fixes.
-    """
-    hits = measures.held_out_hits(extractor, rows, labels, seed)
-    raw_hits = measures.held_out_hits(measures.RAW_COLUMNS, rows, labels, seed)
-    return Scores(
-        accuracy=float(hits.mean()),
-        accuracy_raw=float(raw_hits.mean()),
-        gain=paired_difference(raw_hits, hits),
-        rows=len(rows),
-    )
+def preparation(table: Table) -> Any:
+    """Return a transformer, not yet fitted, that fills in the missing cells of `table` and encodes its categories."""
+    is_category = np.array([name in table.categories for name in table.columns])
+    medians = SimpleImputer(strategy="median", keep_empty_features=True)
+    one_hot = OneHotEncoder(handle_unknown="infrequent_if_exist", max_categories=MOST_CATEGORIES, sparse_output=False)
+    return ColumnTransformer([("numbers", medians, ~is_category), ("categories", one_hot, is_category)])
 
 
-def _check_classes(labels: Array, column: str) -> None:
+def engine_twin(extractor: Any) -> Any:
+    """Return a copy of a fitted `extractor`, not yet fitted, that should give the same features on the engine."""
+    twin = clone(extractor).set_params(target="engine")
+    if _is_quantised(extractor):
+        twin.set_params(chip=extractor.chip or DEFAULT_CHIP)
+    return twin
+
+
+def feature_names(extractor: Any, n_features: int) -> list[str]:
+    """Return a name for each feature."""
+    prefix = "rate" if isinstance(extractor, SpikingPool) else "state"
+    return [f"{prefix}_{i}" for i in range(n_features)]
+
+
+def quarters(targets: Array) -> Array:
+    """Name the quarter of the real `targets` in which each lies, so that they can be sampled and drawn as classes."""
+    quartiles = np.quantile(targets, [0.25, 0.5, 0.75])
+    return np.take(_QUARTERS, np.searchsorted(quartiles, targets))
+
+
+def _is_quantised(extractor: Any) -> bool:
+    return isinstance(extractor, SpikingPool) and extractor.network_.integer
+
+
+def _check_labels(labels: Array, column: str, is_regression: bool) -> None:
     classes, counts = np.unique(labels, return_counts=True)
+    if is_regression:
+        if len(labels) < _FEWEST_TARGETS or len(classes) < 2:
+            raise InputError(
+                f"The column '{column}' needs at least {_FEWEST_TARGETS} targets, which are not all equal."
+            )
+        return
     if len(classes) < 2:
         raise InputError(f"The column '{column}' has only one class, '{classes[0]}'.")
     if counts.min() < 2:
         raise InputError(
             f"The class '{classes[counts.argmin()]}' of column '{column}' has only one row, which cannot be both "
-            "learned from and tested on. Check its spelling, or carry the column along with --keep."
+            "learned from and tested on. Check its spelling, or carry the column along with --keep. "
+            "If the column holds real targets, pass --task regress."
         )
 
 
-def _sample_rows(groups: Array, seed: int) -> Array:
+def sample_rows(groups: Array, seed: int) -> Array:
     """Draw the same share of each group's rows, and enough of a rare group for every fold."""
     rng = np.random.default_rng(seed)
     share = _MAX_SAMPLED_ROWS / len(groups)
     samples = []
     for group in np.unique(groups):
         members = np.flatnonzero(groups == group)
-        n_drawn = max(round(len(members) * share), measures.FOLDS)
+        n_drawn = max(round(len(members) * share), scoring.FOLDS)
         samples.append(rng.permutation(members)[:n_drawn])
     return np.sort(np.concatenate(samples))
 
 
-def _rounding(pool: SpikingPool, rows: Array, chip_rates: Array) -> Rounding:
-    """Compare a quantised pool, which gave `chip_rates` for `rows`, with the float pool that it came from."""
-    float_rates = pool.rates(pool.float_network_, pool.scale(rows))
+def rounding(pool: Any, samples: Array | Clips) -> Rounding | None:
+    """Compare a quantised pool with the float pool that it came from, on the engine. Other extractors give None."""
+    if not _is_quantised(pool):
+        return None
+    on_engine = copy.copy(pool).set_params(target="engine")
+    chip_rates = on_engine.transform(samples)
+    on_engine.network_ = pool.float_network_
+    float_rates = on_engine.transform(samples)
     return Rounding(
         settings=_rounded_settings(pool.float_network_, pool.network_),
         mean_change_hz=float(np.abs(chip_rates - float_rates).mean()),

@@ -6,24 +6,19 @@
 from __future__ import annotations
 
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.signal import find_peaks
 from scipy.stats import gaussian_kde
 from sklearn.cluster import KMeans
 from sklearn.decomposition import PCA
-from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import silhouette_score
-from sklearn.model_selection import StratifiedKFold, cross_val_predict
-from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from spikerig.support.arrays import Array
 from spikerig.support.errors import InputError
 
-FOLDS = 5
-RAW_COLUMNS = "passthrough"  # scikit-learn's name for the transformer that changes nothing
 ANGLES = np.linspace(-np.pi, np.pi, 101)  # at which Andrews curves are computed
 
 _MAX_CLUSTERS = 8
@@ -31,23 +26,6 @@ _MAX_CLUSTERED_ROWS = 2000
 _MAX_ANDREWS_COMPONENTS = 21  # a constant, and ten frequencies
 _RIDGE = 1e-6  # added to the variances within groups, which may be zero, so that they can be divided by
 _DENSITY_POINTS = 200
-
-
-def held_out_hits(transformer: Any, rows: Array, labels: Array, seed: int) -> Array:
-    """Tell, for each row, whether a linear readout of the features gets its label right, by cross-validation.
-
-    Args:
-        transformer: A scikit-learn transformer, or `RAW_COLUMNS`. Like the readout, it is fitted anew for each fold,
-            so it never sees the rows that it is tested on.
-        rows: The table's values.
-        labels: Each row's class.
-        seed: Fixes the folds.
-    """
-    _, class_sizes = np.unique(labels, return_counts=True)
-    n_folds = min(FOLDS, int(class_sizes.min()))
-    folds = StratifiedKFold(n_folds, shuffle=True, random_state=seed)
-    pipeline = make_pipeline(transformer, StandardScaler(), LogisticRegression(max_iter=2000))
-    return np.asarray(cross_val_predict(pipeline, rows, labels, cv=folds) == labels)
 
 
 def cluster(features: Array, n_clusters: int | None, seed: int) -> tuple[Array, float]:

@@ -10,7 +10,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from spikerig.host.features.extraction import RESERVOIR_METHODS, Extraction, Rounding, Scores
+from spikerig.host.data.table_roles import FEATURE, Treatment
+from spikerig.host.features.extraction import RESERVOIR_METHODS, Findings, Rounding, Sample
+from spikerig.host.features.scoring import Scores
 from spikerig.host.reports.sections import Section, Table
 from spikerig.support.arrays import Array
 
@@ -24,31 +26,62 @@ METHOD_TITLES = {
 RATE_UNIT = "Rate, Hz"
 STATE_UNIT = "State"
 ANDREWS_CAPTION = "Each line is a group's median curve of the principal components, between its quartiles."
+_MOST_COLUMNS_LISTED = 30  # in a wider table, the columns that are treated alike share a line
+_MOST_DRAWN_COLUMNS = 1000  # finding the best two of many more would take gigabytes
 
 
-def left_out(row_numbers: Sequence[str]) -> list[Section]:
-    """Report the columns that were left out of the input as mere row counters. `row_numbers` has their names."""
-    return [
-        Section("Left out", f"The column '{name}' only numbers the rows, so it is no feature. --use makes it one.")
-        for name in row_numbers
-    ]
+def columns(treatments: Sequence[Treatment]) -> Section:
+    """Report what was done with each column of a table."""
+    lines: dict[object, list[Treatment]] = {}
+    for each in treatments:
+        shares_a_line = len(treatments) > _MOST_COLUMNS_LISTED and each.role == FEATURE
+        lines.setdefault((each.holds, each.action) if shares_a_line else each.name, []).append(each)
+    rows = []
+    for first, *others in lines.values():
+        name = f"{first.name} and {len(others):,} more" if others else first.name
+        n_missing = first.missing + sum(other.missing for other in others)
+        rows.append((name, first.holds, n_missing, first.action))
+    return Section("The columns", table=Table(["Column", "Holds", ">Missing", "What was done"], rows))
 
 
-def findings(result: Extraction, method: str, target: str) -> list[Section]:
-    """Report the scores or clusters in `result`, what quantising changed, and whether `target` matched the engine."""
-    sections = [_accuracies(result.scores, method) if result.scores else _clusters(result)]
+def scores(found: Scores, method: str, cases: str, raw_title: str = METHOD_TITLES["raw"]) -> Section:
+    """Report a readout's scores. `cases` says what was scored, as in "cross-validated on 150 rows"."""
+    heading = f"A linear readout, {cases}"
+    named = [(raw_title, found.raw), (METHOD_TITLES[method], found.value)]
+    if found.commonest_share is None:
+        table = Table([heading, ">R²"], [(title, f"{value:.3f}") for title, value in named])
+        gain = found.gain
+        difference = f"{gain.mean:+.3f} (95 % interval {gain.low:+.3f} to {gain.high:+.3f})"
+        difference += ", which is within noise" if gain.is_noise else ""
+    else:
+        rows = [(title, f"{value:.1%}", f"{found.commonest_share:.1%}") for title, value in named]
+        table = Table([heading, ">Accuracy", ">Commonest class"], rows)
+        difference = str(found.gain)
+    return Section("Do the features help?", f"The features make a difference of {difference}.", table)
+
+
+def clusters(cluster_of_row: Array, silhouette: float | None) -> Section:
+    """Report the size of each cluster, and how far apart they are."""
+    sizes = np.bincount(cluster_of_row).tolist()
+    text = f"The silhouette is {silhouette:.2f}, where 1 is well apart and 0 is no structure."
+    return Section("Clusters", text, Table([">Cluster", ">Rows"], list(enumerate(sizes))))
+
+
+def on_target(result: Findings, method: str, target: str, noun: str) -> list[Section]:
+    """Report what quantising changed, and whether `target` matched the engine. `noun` is "row" or "sample"."""
+    sections = []
     if result.rounding:
         sections.append(_rounding(result.rounding, method))
     if differing := result.differing_rows:
-        text = f"{len(differing):,} rows differ from the engine's, and the first is data row {differing[0] + 1}."
+        text = f"{len(differing):,} {noun}s differ from the engine's, and the first is data {noun} {differing[0] + 1}."
         sections.append(Section(f"On {target}", text))
     elif target != "engine":
         sections.append(Section(f"On {target}", f"Every feature from {target} equals the engine's."))
     return sections
 
 
-def pictures(result: Extraction, raw: Array, method: str) -> list[Section]:
-    """Draw the features in `result`, which `method` made, beside the table's `raw` values.
+def pictures(sample: Sample, method: str) -> list[Section]:
+    """Draw the features of `sample`, which `method` made, beside the raw values unless those are very many.
 
     Only the largest groups are drawn, as many as there are colours.
     """
@@ -56,14 +89,15 @@ def pictures(result: Extraction, raw: Array, method: str) -> list[Section]:
 
     from spikerig.host.features import figures
 
-    sampled_groups = result.groups[result.sampled_rows]
-    drawn_groups = _largest_groups(sampled_groups, len(figures.COLOURS))
-    rows = result.sampled_rows[np.isin(sampled_groups, drawn_groups)]
-    groups = np.searchsorted(drawn_groups, result.groups[rows])  # numbered from 0
+    drawn_groups = _largest_groups(sample.groups, len(figures.COLOURS))
+    rows = np.isin(sample.groups, drawn_groups)
+    groups = np.searchsorted(drawn_groups, sample.groups[rows])  # numbered from 0
     legend = {str(group): colour for group, colour in zip(drawn_groups, figures.COLOURS, strict=False)}
 
-    features = {METHOD_TITLES[method]: result.features[rows]}
-    raw_and_features = {METHOD_TITLES["raw"]: scale(raw[rows])} | features
+    features = {METHOD_TITLES[method]: sample.features[rows].astype(float)}
+    raw_and_features = features
+    if sample.raw.shape[1] <= _MOST_DRAWN_COLUMNS:
+        raw_and_features = {METHOD_TITLES["raw"]: scale(sample.raw[rows].astype(float))} | features
     unit = STATE_UNIT if method in RESERVOIR_METHODS else RATE_UNIT
     caveat = "The pair is chosen on these same rows, so it flatters both sides."
     return [
@@ -72,21 +106,6 @@ def pictures(result: Extraction, raw: Array, method: str) -> list[Section]:
         Section("Rate map", image=figures.rate_maps(features, groups, unit)),
         Section("Distributions", image=figures.distributions(features, groups, unit), legend=legend),
     ]
-
-
-def _accuracies(scores: Scores, method: str) -> Section:
-    rows = [
-        (METHOD_TITLES["raw"], f"{scores.accuracy_raw:.1%}"),
-        (METHOD_TITLES[method], f"{scores.accuracy:.1%}"),
-    ]
-    table = Table([f"A linear readout, cross-validated on {scores.rows:,} rows", ">Accuracy"], rows)
-    return Section("Do the features help?", f"The features make a difference of {scores.gain}.", table)
-
-
-def _clusters(result: Extraction) -> Section:
-    sizes = np.bincount(result.groups).tolist()
-    text = f"The silhouette is {result.silhouette:.2f}, where 1 is well apart and 0 is no structure."
-    return Section("Clusters", text, Table([">Cluster", ">Rows"], list(enumerate(sizes))))
 
 
 def _rounding(rounding: Rounding, method: str) -> Section:

@@ -1,10 +1,9 @@
-"""Echo state networks for the rows of a table, as scikit-learn estimators.
+"""An echo state network's reservoir, as a scikit-learn transformer. `readouts.py` adds a readout to it.
 
 The reservoir is a set of tanh units with fixed, random connections. A row is held at its input until the units' states
-stop changing, and those states are the row's features. Intrinsic plasticity (IP) can first tune each unit's gain and
-bias, so that its states are spread like a Gaussian. A readout is a linear map from the states to an answer.
-
-reservoirpy does the tuning, and fits the readouts.
+stop changing, and those states are the row's features. A sequence moves the units by one step for each of its own, so
+their states echo its recent past. Intrinsic plasticity (IP) can first tune each unit's gain and bias, so that its
+states are spread like a Gaussian. reservoirpy does the tuning.
 """
 
 from __future__ import annotations
@@ -14,20 +13,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 from reservoirpy import mat_gen
-from reservoirpy.nodes import RLS, IPReservoir, Ridge
-from sklearn.base import (
-    BaseEstimator,
-    ClassifierMixin,
-    ClassNamePrefixFeaturesOutMixin,
-    RegressorMixin,
-    TransformerMixin,
-    clone,
-)
+from reservoirpy.nodes import IPReservoir
 from sklearn.preprocessing import StandardScaler
-from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, validate_data
 
+from spikerig.host.data.splits import Clips
 from spikerig.host.features.pool import seed_of
+from spikerig.host.features.sequences import DEFAULT_SEGMENTS, Extractor
 from spikerig.models.architectures.pool import MAX_NEURONS
 from spikerig.sim.backend import Backend
 from spikerig.support.arrays import Array, as_count
@@ -35,6 +26,8 @@ from spikerig.support.errors import InputError, UnsupportedError
 
 _MAX_TUNING_ROWS = 500
 _TUNING_STEPS_PER_ROW = 5
+_TUNING_STEPS = 5000  # of sequences, in all
+_TUNING_STRETCH = 250  # the most steps that are taken from a sequence at one place
 _LEAST_RADIUS = 1e-6  # below this spectral radius, the connections have no loops, and no scaling gives the wanted one
 _SETTLED_CHANGE = 1e-8  # a row has settled once every unit is this close to its next tanh value
 _MAX_STEPS = 20_000
@@ -42,8 +35,8 @@ _STEPS_BETWEEN_CHECKS = 8
 _BATCH_STATES = 2**17  # rows times units in one batch: few enough to stay in the processor's cache
 
 
-class EchoStateReservoir(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
-    """Turns each row into the state at which tanh units settle, from rest, while the row is their input.
+class EchoStateReservoir(Extractor):
+    """Turns each row into the state at which tanh units settle, or each sequence into the states that they pass.
 
     Args:
         ip: Whether `fit` tunes the units by intrinsic plasticity.
@@ -51,15 +44,16 @@ class EchoStateReservoir(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         density: The chance that one unit is connected to another.
         spectral_radius: The size of the largest eigenvalue of those connections.
         gain: Scales the input's weights. It is separate from the units' gains, which IP tunes.
-        leak: The share of the way to its next state that a unit moves in a step. Lowering it calms oscillations.
+        leak: The share of the way to its next state that a unit moves in a step. Lowering it calms oscillations, and
+            makes the memory of a sequence longer.
         sigma: The standard deviation of the states that tuning aims for.
         rate: The learning rate of the tuning.
-        epochs: How often the tuning sees each row.
+        epochs: How often the tuning sees each row or step.
+        segments: The number of equal parts of a sequence, for each of which `transform` gives every unit's mean state.
         target: Must be "engine". The units have no spikes, so they run in NumPy, and on no simulator or chip.
-        random_state: Fixes the weights, and the rows for the tuning.
+        random_state: Fixes the weights, and the rows or steps for the tuning.
 
     Attributes:
-        scaler_: The mean and the scale of each column.
         reservoir_: The weights, the gains and the biases, as reservoirpy's `IPReservoir`.
 
     Example:
@@ -78,6 +72,7 @@ class EchoStateReservoir(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         sigma: float = 0.5,
         rate: float = 1e-3,
         epochs: int = 4,
+        segments: int = DEFAULT_SEGMENTS,
         target: str | Backend = "engine",
         random_state: Any = 0,
     ) -> None:
@@ -90,16 +85,16 @@ class EchoStateReservoir(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         self.sigma = sigma
         self.rate = rate
         self.epochs = epochs
+        self.segments = segments
         self.target = target
         self.random_state = random_state
 
     def fit(self, X: ArrayLike, y: ArrayLike | None = None) -> Self:
-        """Learn the scales of `X`'s columns, draw the weights and, with `ip`, tune the units. `y` is ignored."""
-        rows = validate_data(self, X, dtype=np.float64)
+        """Learn the scales of `X`'s columns or channels, draw the weights, and tune them if `ip`. `y` is ignored."""
         self._check_settings()
+        samples = self._fit_scaler(X, StandardScaler(), self.neurons)
         rng = np.random.default_rng(seed_of(self.random_state))
-        n_columns = rows.shape[1]
-        self.scaler_ = StandardScaler().set_output(transform="default").fit(rows)
+        n_columns = self.n_features_in_
         self.reservoir_ = IPReservoir(
             W=self._recurrent_weights(rng),
             Win=rng.normal(0, self.gain / np.sqrt(n_columns), (self.neurons, n_columns)),
@@ -110,15 +105,46 @@ class EchoStateReservoir(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
             epochs=self.epochs if self.ip else 0,
         )
         # With no epochs, fitting only sets each unit's tuned gain to 1 and its tuned bias to 0.
-        tuning_rows = self.scaler_.transform(rng.permutation(rows)[:_MAX_TUNING_ROWS])
-        self.reservoir_.fit(np.repeat(tuning_rows, _TUNING_STEPS_PER_ROW, axis=0))
-        self._n_features_out = self.neurons  # scikit-learn names the features from this
+        self.reservoir_.fit(self._tuning_steps(samples, rng))
         return self
 
-    def transform(self, X: ArrayLike) -> Array:
-        """Return the (rows, neurons) states at which the units settle for the rows of `X`."""
-        check_is_fitted(self)
-        rows = self.scaler_.transform(validate_data(self, X, dtype=np.float64, reset=False))
+    def _tuning_steps(self, samples: Array | Clips, rng: np.random.Generator) -> Array:
+        """Return one scaled sequence to tune on: random rows, each held for a while, or random stretches of clips."""
+        if not isinstance(samples, Clips):
+            rows = self.scale_rows(rng.permutation(samples)[:_MAX_TUNING_ROWS])
+            return np.repeat(rows, _TUNING_STEPS_PER_ROW, axis=0)
+        places = [
+            (sample, start)
+            for sample, length in enumerate(samples.lengths)
+            for start in range(0, length, _TUNING_STRETCH)
+        ]
+        stretches = []
+        n_steps = 0
+        for sample, start in rng.permutation(places):
+            stretches.append(samples[sample][start : start + _TUNING_STRETCH])
+            n_steps += len(stretches[-1])
+            if n_steps >= _TUNING_STEPS:
+                break
+        return self.scale_rows(np.concatenate(stretches, dtype=np.float64).reshape(n_steps, -1))
+
+    def _run_sequences(self, inputs: Array) -> Array:
+        """Take the step of reservoirpy's `IPReservoir` for all sequences together, where it would take them singly."""
+        reservoir = self.reservoir_
+        drive = inputs @ reservoir.Win.T + reservoir.bias
+        states = np.empty_like(drive)
+        state = np.zeros_like(drive[:, 0])
+        potential = np.zeros_like(state)  # the leaky sum of a unit's inputs
+        for step in range(drive.shape[1]):
+            potential += self.leak * (state @ reservoir.W.T + drive[:, step] - potential)
+            state = np.tanh(reservoir.a * potential + reservoir.b)
+            states[:, step] = state
+        return np.asarray(states)
+
+    def _values_per_step(self) -> int:
+        return int(self.n_features_in_ + 2 * self.neurons)
+
+    def _transform_rows(self, rows: Array) -> Array:
+        rows = self.scale_rows(rows)
         batch_size = max(_BATCH_STATES // self.neurons, 1)
         starts = range(0, len(rows), batch_size)
         return np.concatenate([self._settle(rows[start : start + batch_size]) for start in starts])
@@ -163,82 +189,3 @@ class EchoStateReservoir(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
             raise InputError("A reservoir's leak and density must be above 0 and at most 1.")
         if not (self.sigma > 0 and self.spectral_radius >= 0):
             raise InputError("A reservoir's sigma must be positive, and its spectral_radius must not be negative.")
-
-
-class _Readout(BaseEstimator):
-    """A reservoir, and a linear map from its state and its input. The regressor and the classifier share it."""
-
-    def __init__(
-        self, reservoir: EchoStateReservoir | None = None, *, readout: str = "least-squares", ridge: float = 1e-2
-    ) -> None:
-        self.reservoir = reservoir
-        self.readout = readout
-        self.ridge = ridge
-
-    def _fit(self, rows: Array, wanted: Array) -> Self:
-        """Fit the reservoir to the rows, and then the map to the (rows, outputs) `wanted`."""
-        if self.readout not in ("least-squares", "rls") or not self.ridge > 0:
-            raise InputError("The readout must be 'least-squares' or 'rls', and its ridge must be positive.")
-        reservoir = clone(self.reservoir or EchoStateReservoir())
-        self.reservoir_ = reservoir.set_output(transform="default").fit(rows)
-        solver = RLS if self.readout == "rls" else Ridge
-        self.readout_ = solver(self.ridge, fit_bias=False)
-        self.readout_.fit(self._readout_inputs(rows), wanted.astype(np.float64))
-        return self
-
-    def _outputs(self, X: ArrayLike) -> Array:
-        check_is_fitted(self)
-        rows = validate_data(self, X, dtype=np.float64, reset=False)
-        return np.asarray(self._readout_inputs(rows) @ self.readout_.Wout)
-
-    def _readout_inputs(self, rows: Array) -> Array:
-        states = self.reservoir_.transform(rows)
-        scaled_rows = self.reservoir_.scaler_.transform(rows)
-        ones = np.ones((len(rows), 1))  # in place of each solver's own bias, so that both solve the same problem
-        return np.hstack([states, scaled_rows, ones])
-
-
-class EchoStateRegressor(RegressorMixin, _Readout):
-    """Predicts a number as a linear function of a reservoir's state and its input.
-
-    Args:
-        reservoir: The reservoir, of which a copy is fitted. By default, `EchoStateReservoir()`.
-        readout: "least-squares" fits all rows at once, and "rls", recursive least squares, one row at a time.
-        ridge: The penalty on the squares of the readout's weights.
-
-    Attributes:
-        reservoir_: The fitted reservoir.
-        readout_: reservoirpy's readout, whose weights are `Wout`.
-    """
-
-    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
-        """Fit the reservoir to the rows of `X`, and then the readout to the numbers `y`."""
-        rows, wanted = validate_data(self, X, y, dtype=np.float64, y_numeric=True)
-        return self._fit(rows, wanted[:, None])
-
-    def predict(self, X: ArrayLike) -> Array:
-        """Return a number for each row of `X`."""
-        return self._outputs(X)[:, 0]
-
-
-class EchoStateClassifier(ClassifierMixin, _Readout):
-    """Predicts a class, with a linear readout for each. It takes the arguments of `EchoStateRegressor`.
-
-    Attributes:
-        classes_: The classes, in the order of the readouts.
-        reservoir_: The fitted reservoir.
-        readout_: reservoirpy's readout, whose weights are `Wout`.
-    """
-
-    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
-        """Fit the reservoir to the rows of `X`, and then each readout to give 1 for its class in `y`, and else 0."""
-        rows, labels = validate_data(self, X, y, dtype=np.float64)
-        check_classification_targets(labels)
-        self.classes_, class_of_row = np.unique(labels, return_inverse=True)
-        one_hot = np.eye(len(self.classes_))[class_of_row]
-        return self._fit(rows, one_hot)
-
-    def predict(self, X: ArrayLike) -> Array:
-        """Return, for each row of `X`, the class whose readout is greatest."""
-        best = self._outputs(X).argmax(axis=1)
-        return np.asarray(self.classes_[best])

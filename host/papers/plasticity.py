@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from spikerig.host.features import measures
+from spikerig.host.features import measures, scoring
 from spikerig.host.features.extraction import METHODS, transformer
 from spikerig.support import progress
 from spikerig.support.arrays import Array
@@ -112,7 +112,7 @@ class _Trial(NamedTuple):
 def _run_trial(seed: int) -> _Trial:
     rows, labels = clusters(seed)
     features = {"raw": rows}
-    measured = {"raw": _measure(measures.RAW_COLUMNS, rows, rows, labels, seed)}
+    measured = {"raw": _measure(scoring.RAW_COLUMNS, rows, rows, labels, seed)}
     for method in METHODS:
         extractor = transformer(method, "paper", seed)
         features[method] = extractor.fit_transform(rows)
@@ -121,8 +121,9 @@ def _run_trial(seed: int) -> _Trial:
 
 
 def _measure(extractor: Any, rows: Array, features: Array, labels: Array, seed: int) -> Measures:
+    answers = scoring.held_out_answers(extractor, rows, labels, scoring.folds(labels, seed))
     return Measures(
-        accuracy=float(measures.held_out_hits(extractor, rows, labels, seed).mean()),
+        accuracy=float((answers == labels).mean()),
         overlap=measures.overlap(measures.andrews_bands(features, labels)),
         synchrony=measures.synchrony(features),
         maxima=measures.n_maxima(features),

@@ -1,8 +1,9 @@
 """A randomly connected pool of spiking neurons, whose firing rates are features of its input.
 
-The input is one row of a table, which drives the pool with constant currents. Four fifths of the neurons excite the
-others, and the rest inhibit them. In a plastic pool, the excitatory synapses learn by spike-timing-dependent plasticity
-(STDP) while the row is shown. The neurons are NEST's default ones, so the units are mV, pA and steps of 1 ms.
+The input is one row of a table, which drives the pool with constant currents, or a sequence of such rows. Four fifths
+of the neurons excite the others, and the rest inhibit them. In a plastic pool, the excitatory synapses learn by
+spike-timing-dependent plasticity (STDP) while the input is shown. The neurons are NEST's default ones, so the units are
+mV, pA and steps of 1 ms.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from spikerig.support.errors import InputError, check_choice
 SPREADS = 4  # the "signed" coding maps an input of 0..1 to -4..+4 standard deviations from its column's mean
 MAX_NEURONS = 5000
 _MAX_STEPS = 100_000
+_MAX_HOLD = 1000
 _EXCITATORY_SHARE = 0.8
 
 _VOLTAGE_DECAY = math.exp(-0.1)  # a time constant of 10 ms
@@ -61,6 +63,7 @@ class PoolConfig:
         alpha: The strength of STDP's depression, relative to its potentiation.
         mu: The exponent by which a change depends on the weight.
         tau: The time constant of STDP's traces, in ms.
+        hold: The time for which each step of a sequence is shown, in ms.
     """
 
     neurons: int = 100
@@ -76,10 +79,12 @@ class PoolConfig:
     alpha: float = 1.0
     mu: float = 1.0
     tau: float = 20.0
+    hold: int = 10
 
     def __post_init__(self) -> None:
         as_count(self.neurons, "neurons", 2, MAX_NEURONS)
         as_count(self.steps, "steps", 1, _MAX_STEPS)
+        as_count(self.hold, "hold", 1, _MAX_HOLD)
         if self.coding not in ("signed", "currents"):
             raise InputError(f"A pool's coding is 'signed' or 'currents', not {self.coding!r}.")
         if not (0 <= self.density <= 1 and self.weight >= 0):

@@ -37,6 +37,7 @@ HTML_REPORT = FileKind("a report that spikerig wrote", rb"<!doctype html>", b"Ma
 JUNIT_REPORT = FileKind("a JUnit report", rb"(<\?xml[^>]*>\s*)?<testsuite")
 SCORES_TABLE = FileKind("a table of scores that spikerig wrote", rb"stage,samples,accuracy,agreement")
 FEATURES_TABLE = FileKind("a table of features that spikerig wrote", rb"rate_0\b|state_0\b|[^\n]*_bin_0\b")
+FEATURE_ARRAYS = FileKind("a file of features that spikerig wrote", rb"PK", b"spikerig_features")
 FIRMWARE_BINARY = FileKind("a firmware image that spikerig wrote", rb"", b"it knows no such session")
 FIRMWARE_HEX = FileKind("an Intel HEX file", rb":[0-9A-F]{10}", b":00000001FF")
 MARGINALS = FileKind("a file of marginals", rb"MAR\s")

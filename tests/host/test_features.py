@@ -15,7 +15,7 @@ from sklearn.utils.estimator_checks import check_estimator
 from spikerig import InputError
 from spikerig.features import EchoStateClassifier, EchoStateRegressor, EchoStateReservoir, SpikingPool
 from spikerig.host.data.tables import read_table, write_table
-from spikerig.host.features import extraction, measures
+from spikerig.host.features import extraction, measures, scoring
 from spikerig.host.learning.statistics import paired_difference
 from spikerig.sim.backend import find_backend
 
@@ -71,13 +71,13 @@ def test_a_rows_features_do_not_depend_on_the_other_rows(method, chip):
     ],
 )
 def test_the_default_pool_is_worth_using(data, least):
-    scores = extraction.score(SpikingPool(), *data, seed=0)
-    assert scores.accuracy >= max(least, scores.accuracy_raw - 0.03)
+    scores = scoring.cross_validate(SpikingPool(), *data, seed=0)
+    assert scores.value >= max(least, scores.raw - 0.03)
 
 
 def test_nothing_leaks_between_folds():
     noise = np.random.default_rng(0).normal(size=(300, 4))
-    assert extraction.score(SpikingPool(), noise, np.repeat([0, 1], 150), seed=0).accuracy < 0.6
+    assert scoring.cross_validate(SpikingPool(), noise, np.repeat([0, 1], 150), seed=0).value < 0.6
 
 
 def test_a_grid_search_with_named_features():
@@ -157,18 +157,23 @@ def test_tables_as_people_save_them(tmp_path, text):
 @pytest.mark.parametrize(
     ("data", "label", "message"),
     [
-        (b"a,b\n1,2\n\n3,\n", None, "row 4, column 'b': the value is missing"),
-        (b"a,b\n1,2\n3,NaN\n", None, "row 3, column 'b': the value is missing"),
+        (b"a,b\n1,2\n\n3,4\n5,6\n7,8\n9,<2\n", None, "row 7, column 'b': '<2' is not.*--category or --keep"),
+        (b"a,b\n1,01/02/2024\n3,03/02/2024\n", None, "column 'b', row 2: in 01/02/2024.*--dates"),
+        (b"a,b\n1,13/02/2024\n3,02/14/2024\n", None, "row 3, column 'b': '02/14/2024' is not a date"),
+        (b"a,b\n1,2024-02-01\n3,2024-02-30\n", None, "row 3, column 'b': '2024-02-30' is not a date"),
         (b"a,b\n1,2\n3,inf\n", None, "row 3, column 'b': 'inf' is not"),
-        (b"a,b\n1,x\n3,y\n", None, "row 2, column 'b'.*--keep"),
-        (b"a,b\n1,x\n3,\n", "b", "row 3, column 'b': the label is missing"),
+        (b"a,b\nu,x\nv,y\nw,x\n", "b", "no feature. 'a'.*seldom recur"),
+        (b"a,b\n1,NA\n3,\n", "b", "column 'b': every label is missing"),
         (b"a,b\n1,2\n3,4,5\n6,7\n", None, "row 3, column 3"),
         (b"a;b\n1,234;2\n", None, "--decimal"),
         (b"a;b\n1,5;2,5\n1.5;2\n", None, "row 3, column 'a'"),
-        (b"1,2\n3,4\n", None, "add a header"),
+        (b"a,,c\n1,2,3\n4,5,6\n", None, "row 2, column 2: the header has no name"),
+        (b"PK\x03\x04", None, "not a readable .xlsx"),
+        (b"\xd0\xcf\x11\xe0", None, "old .xls"),
+        (b"\x1f\x8b\x08\x00", None, "damaged or cut short"),
         (b"a,a\n3,4\n", None, "two columns"),
         (b"a,b\n3,4\n", "c", "no columns called 'c'"),
-        (b"a,b\n3,\xe9\n", "b", "UTF-8"),
+        (b"a,b\n3,\xe9\n", "b", "not UTF-8 text.*--encoding"),
         (b"", None, "header"),
     ],
 )
@@ -196,12 +201,13 @@ def test_text_stays_text_wherever_a_spreadsheet_splits_the_row(tmp_path):
 
 
 @pytest.mark.parametrize("missing", ["NA", "N/A", "#N/A", "#REF!", "<NA>", "NaN", "nan", "NULL", "\\N", "?", ".", "-"])
-def test_a_missing_label_is_no_class(cli, tmp_path, missing):
+def test_a_missing_label_is_no_class(tmp_path, missing):
     labels = IRIS[1].astype(str).astype(object)
     labels[[2, 60, 110]] = missing
-    answer = cli("features", save(tmp_path / "t.csv", IRIS[0], labels), "--label", "Kind", "--method", "esn")
-    assert answer.code == 2
-    assert "row 4, column 'Kind': the label is missing" in answer.stderr
+    table = read_table(save(tmp_path / "t.csv", IRIS[0], labels), "Kind")
+    assert np.setdiff1d(np.arange(150), table.labelled_rows).tolist() == [2, 60, 110]
+    assert set(table.labels[table.labelled_rows]) == {"0", "1", "2"}
+    assert "missing in 3 rows, first in row 4" in table.remarks[0]
 
 
 @pytest.mark.parametrize("classes", [["None", "Mild"], ["Na", "K"], ["-", "+"]])
