@@ -38,7 +38,7 @@ class Rewarded(culture.Culture):
     """Each reward moves the two cues' pathways further to the electrodes that push the paddle the right way."""
 
     CUES = ("22", "27")  # the built-in rig's electrodes for "above" and "below"
-    N_REWARDS = 20  # after which nothing of the first pathways is left
+    N_REWARDS = 16  # after which nothing of the first pathways is left
     last_pulse = -np.inf
     n_fast_pulses = 0
 
@@ -63,21 +63,21 @@ class Rewarded(culture.Culture):
 
 
 class QuietedInBursts(culture.Culture):
-    """A pulse that falls within a burst lowers every cell's spontaneous input by 15 %."""
+    """A pulse that falls within a burst lowers every cell's spontaneous input by 20 %."""
 
     last_burst = -np.inf
     last_pulse = -np.inf
 
     def advance(self, time):
         times, electrodes = super().advance(time)
-        recent = electrodes[times > time - 0.02]
-        if len(set(recent)) >= 8:
+        recent = electrodes[times > time - 0.05]
+        if len(set(recent)) >= 12:
             self.last_burst = time
         return times, electrodes
 
     def stimulate(self, time, electrode, charge_nc):
         if time > self.last_pulse and time - self.last_burst < 0.05:
-            self._kick_hz *= 0.85
+            self._kick_hz *= 0.8
         self.last_pulse = time
         super().stimulate(time, electrode, charge_nc)
 

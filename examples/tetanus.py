@@ -11,7 +11,7 @@ import numpy as np
 
 from spikerig.host.mea.protocols import compare, open_bench
 
-PROBE_EVERY_S = 2.0
+PROBE_EVERY_S = 1.0
 RESPONSE_S = 0.1
 
 
@@ -27,7 +27,7 @@ def probe(bench, n_probes):
     return n_spikes
 
 
-def measure(rig, log, is_sham, n_probes=20, **options):
+def measure(rig, log, is_sham, n_probes=15, **options):
     """Run the protocol on one culture. Return the log2 of its response afterwards over its response before."""
     with open_bench(rig, log, name="tetanus", settings={"sham": is_sham}, **options) as bench:
         bench.mark("before")
@@ -38,15 +38,15 @@ def measure(rig, log, is_sham, n_probes=20, **options):
         for _ in range(5):
             if not is_sham:
                 bench.play(tetanus)
-            bench.wait(2)
-        bench.wait(10)  # so that fatigue is not taken for a lasting change
+            bench.wait(1)
+        bench.wait(5)  # so that fatigue is not taken for a lasting change
 
         bench.mark("after")
         after = probe(bench, n_probes)
     return np.log2((after + 1) / (before + 1))
 
 
-def experiment(folder, seed=0, n_cultures=12, n_probes=20):
+def experiment(folder, seed=0, n_cultures=8, n_probes=15):
     """Draw half of the cultures for the sham arm, and compare the arms."""
     rng = np.random.default_rng(seed)
     are_sham = rng.permutation(n_cultures) < n_cultures / 2

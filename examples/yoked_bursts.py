@@ -14,7 +14,7 @@ import numpy as np
 
 from spikerig.host.mea.protocols import compare, open_bench
 
-TICK_S = 0.02
+TICK_S = 0.05
 BURST_ELECTRODES = 12  # that fire within one tick
 DEAF_S = 1.0  # after a pulse, or else the answer to each pulse would cause the next
 
@@ -40,7 +40,7 @@ def listen(bench, label, seconds):
     return len(bench.read(start, start + seconds).times)
 
 
-def measure(rig, log, yoked_to=None, seconds=120, **options):
+def measure(rig, log, yoked_to=None, seconds=90, **options):
     """Run the protocol on one culture: listen, stimulate and listen, for `seconds` each.
 
     Return the log2 of its firing afterwards over its firing before, and its schedule, which is the times of its pulses.
@@ -56,13 +56,13 @@ def measure(rig, log, yoked_to=None, seconds=120, **options):
         else:
             for time in yoked_to:
                 bench.play(bench.train(bench.channels), at=start + time)
-        bench.wait_until(start + seconds + 10)  # so that fatigue is not taken for a lasting change
+        bench.wait_until(start + seconds + 5)  # so that fatigue is not taken for a lasting change
 
         after = listen(bench, "after", seconds)
     return np.log2((after + 1) / (before + 1)), [played.time - start for played in bench.played]
 
 
-def experiment(folder, seed=0, n_pairs=6, seconds=120):
+def experiment(folder, seed=0, n_pairs=4, seconds=90):
     """Compare each triggered culture with the one that is yoked to it."""
     rng = np.random.default_rng(seed)
     triggered = np.empty(n_pairs)

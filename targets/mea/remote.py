@@ -108,7 +108,10 @@ class RemoteStimulator(Stimulator):
         The far end read its clock before the reply arrived, so the result is a lower bound. A deadline that is
         converted with it can come early at the far end, but never late.
         """
-        reply = self._call(Command.DESCRIBE, _ASK_TIME)
+        try:
+            reply = self._lease.client.call(Command.DESCRIBE, _ASK_TIME)
+        except InputError:  # release 0.1.0's protocol lets an agent refuse a DESCRIBE that has a body
+            reply = b""
         now = self._clock.now()
         if len(reply) == _TIME.size:  # an older agent answers with its description instead
             (their_time,) = _TIME.unpack(reply)

@@ -24,12 +24,14 @@ from pydantic import (
     StrictBool,
     StrictInt,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 
 from spikerig.support.errors import InputError
 from spikerig.support.files import check_version, existing_file
+from spikerig.targets.mea import spellings
 from spikerig.targets.mea.pulses import Pulse, Train, Unit
 from spikerig.targets.mea.quantities import Quantity, quantity
 from spikerig.targets.mea.safety import Limits, Profile, check
@@ -57,7 +59,9 @@ def _amplitude(text: object) -> tuple[float, str]:
 
 Width = Annotated[float, quantity("u", "s", "10 us", "100 ms")]
 Rate = Annotated[float, quantity("", "Hz", "1 mHz", "10 kHz")]
-Name = Annotated[str, Field(min_length=1)]
+Name = Annotated[str, Field(min_length=1), BeforeValidator(spellings.as_name)]
+_IN_ANY_CASE = BeforeValidator(spellings.as_word)
+_PERHAPS_QUOTED = BeforeValidator(spellings.as_whole_number)
 
 
 class _Section(BaseModel):
@@ -84,7 +88,7 @@ class PulsePalStimulator(_Section):
 
     driver: Literal["pulse-pal"]
     port: Name
-    sync_output: Annotated[StrictInt, Field(ge=1, le=4)]
+    sync_output: Annotated[StrictInt, Field(ge=1, le=4), _PERHAPS_QUOTED]
 
 
 class EmulatorSource(_Section):
@@ -96,7 +100,7 @@ class EmulatorSource(_Section):
     driver: Literal["emulator"]
     dead: StrictBool = False
     drift: Annotated[float, Field(ge=0, le=1000, strict=True)] = 1.0
-    artefacts: Literal["brief", "late", "saturating", "settling"] = "brief"
+    artefacts: Annotated[Literal["brief", "late", "saturating", "settling"], _IN_ANY_CASE] = "brief"
     noise: Annotated[float, quantity("", "Hz", "0 Hz", "100 Hz")] = 0.02
 
 
@@ -114,7 +118,7 @@ class OpenEphysSource(_Section):
     driver: Literal["open-ephys"]
     address: Annotated[str, Field(pattern="^tcp://")]
     electrodes: Annotated[tuple[Name, ...], Field(min_length=1, max_length=4096)]
-    sync_line: Annotated[StrictInt, Field(ge=0, le=255)]
+    sync_line: Annotated[StrictInt, Field(ge=0, le=255), _PERHAPS_QUOTED]
     stream: Name | None = None
 
     @field_validator("electrodes")
@@ -141,7 +145,7 @@ class _Pulse(_Section):
     amplitude: Annotated[tuple[float, Unit], BeforeValidator(_amplitude)]
     width: Width
     gap: Annotated[float, quantity("u", "s", "0 us", "100 ms")] = 0.0
-    leading: Literal["negative", "positive"] = "negative"
+    leading: Annotated[Literal["negative", "positive"], _IN_ANY_CASE] = "negative"
 
 
 class _Limits(_Section):
@@ -154,7 +158,7 @@ class _Limits(_Section):
     rate: Rate = Limits.rate_hz
     width: Width = Limits.width_us
     train: Annotated[float, quantity("", "s", "100 us", "3600 s")] = Limits.train_s
-    dose: Annotated[StrictInt, Field(ge=1, le=100_000)] = Limits.dose_pulses
+    dose: Annotated[StrictInt, Field(ge=1, le=100_000), _PERHAPS_QUOTED] = Limits.dose_pulses
     sustained_rate: Rate = Limits.sustained_hz
     blind: Annotated[float, quantity("", "%", "1 %", "100 %")] = Limits.blind_percent
     lateness: Annotated[float, quantity("", "s", "1 ms", "2 s")] = Limits.lateness_s
@@ -208,6 +212,20 @@ class RigFile(_Section):
     pulse: _Pulse
     limits: _Limits = _Limits()
     timing: Timing = Timing()
+
+    @field_validator("stimulator", "source", mode="before")
+    @classmethod
+    def _names_its_driver_in_any_case(cls, table: Any) -> Any:
+        if isinstance(table, dict) and "driver" in table:
+            return table | {"driver": spellings.as_word(table["driver"])}
+        return table
+
+    @field_validator("wiring")
+    @classmethod
+    def _names_electrodes_as_recorded(cls, wiring: dict[int, str], info: ValidationInfo) -> dict[int, str]:
+        source = info.data.get("source")
+        recorded = source.electrodes if isinstance(source, OpenEphysSource) else ()
+        return {channel: spellings.as_recorded(name, recorded) for channel, name in wiring.items()}
 
     @field_validator("wiring", mode="before")
     @classmethod
@@ -267,16 +285,19 @@ class RigFile(_Section):
 
 def read_rig(path: str | os.PathLike[str]) -> RigFile:
     """Read the rig file at `path`. The names "emulator" and "dead-culture" stand for the built-in rigs."""
-    if path in ("emulator", "dead-culture"):
-        return _built_in(dead=path == "dead-culture")
+    name = spellings.as_word(path)
+    if name in ("emulator", "dead-culture") and (name == path or not Path(path).is_file()):
+        return _built_in(dead=name == "dead-culture")
     path = existing_file(path)
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over 1 MB, so it is no rig file.")
     try:
-        tables = tomllib.loads(path.read_text("utf-8-sig"))
+        text = path.read_text("utf-8-sig")
+        tables = tomllib.loads(text.replace("=\N{NO-BREAK SPACE}", "= ").replace("\N{NO-BREAK SPACE}=", " ="))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not TOML in UTF-8: {error}.") from None
-    check_version({"version": VERSION} | tables, VERSION, path)
+    tables["version"] = spellings.as_whole_number(tables.get("version", VERSION))
+    check_version(tables, VERSION, path)
     rig = parse_rig(tables, str(path))
     if isinstance(rig.source, ReplaySource):  # a recording's path starts at the rig file's folder
         source = rig.source.model_copy(update={"file": path.parent / rig.source.file})

@@ -12,9 +12,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from spikerig import LIF, Dense, Input, Network
+from spikerig import LIF, Dense, Input, Network, quantize
 from spikerig.host.mea.experiments import perform
 from spikerig.host.mea.loop import close_loop
+from spikerig.host.mea.protocols import open_bench
 from spikerig.host.mea.tasks import Experiment
 from spikerig.host.mea.trials import Trials
 from spikerig.sim.backend import connect
@@ -348,3 +349,28 @@ def test_a_misread_xor_does_not_bias_equality_and_an_older_log_replays_as_it_ran
     Path("older").write_text(Path("log").read_text().replace(',"drops_contradictions":true', "", 1))
     older = cli("mea", "replay", "older").data["messages"]["equality"]
     assert older["culture"] < older["faultless"] - 0.1
+
+
+def test_a_loop_runs_its_network_as_c(cli):
+    quantize(relay(np.eye(8, 64, 20))).save("net.snn")
+    run = cli("mea", "loop", "net.snn", "--target", "c", "--seconds", 1, "--tick-ms", 10, "--log", "log")
+    assert (run.code, run.data["pulses"] > 0) == (0, True), run.stderr
+    assert cli("mea", "replay", "log", "--target", "reference").data["matches"]
+
+
+def test_a_sync_pulse_does_not_cost_a_loop_its_pulse():
+    with open_rig("dead-culture") as rig, connect(relay(np.zeros((8, 64)), bias=1)) as link, Log("log") as log:
+        rig.arm(log)
+        tally = close_loop(rig, link, log, seconds=3, tick=1)
+    assert (tally.pulses, tally.withheld) == (8 * (3 - link.latency), 0)
+
+
+def test_a_protocol_runs_through_real_drivers():
+    with lab() as (device, gui), open_bench("rig.toml", "log", arm=True) as bench:
+        device.on_pulse = lambda pulse: gui.spike(pulse.time + 0.4, "Electrode 3")
+        bench.play(bench.train(1))
+        bench.play(bench.train(0))  # which waits for the first, since a Stimjim cannot overlap them
+        assert bench.read(stop=bench.now + 0.6).counts[2] == 2
+        bench.loop(lambda tick: None if tick.index else [tick.train(0), tick.train(1)], seconds=0.2, tick=0.1)
+    assert [pulse.channel for pulse in device.delivered] == [1, 0, 0, 1]
+    assert not device.faults

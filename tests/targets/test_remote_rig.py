@@ -251,6 +251,23 @@ def test_the_specifications_worked_session_and_description_are_the_agents(cable)
     assert json.loads(service.commands[Command.DESCRIBE](b"")) == described | {"electrodes": [*Recorder.electrodes]}
 
 
+def test_a_far_end_that_refuses_to_tell_its_time_still_stimulates(cable):
+    device = Device()
+    service = RigService("rig", device, Recorder(), lambda *_: None)
+    describe = service.commands[Command.DESCRIBE]
+
+    def describe_strictly(body):
+        if body:
+            raise InputError("DESCRIBE has no body.")
+        return describe(body)
+
+    service.commands = {**service.commands, Command.DESCRIBE: describe_strictly}
+    with serving(service, cable.agent), RemoteStimulator(cable.host, PROFILE, Clock()) as stimulator:
+        stimulator.arm(lambda *_: None)
+        stimulator.fire(Train((1,), PULSE))
+    assert device.started == [Train((1,), PULSE)]
+
+
 def test_a_rig_that_was_not_armed_at_the_far_end_only_syncs(cable):
     device, recorder = Device(), Recorder()
     recorder.shares_clock = True

@@ -37,6 +37,27 @@ def test_a_quantity_may_have_any_prefix(tmp_path, amplitude):
 
 
 @pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ('"stimjim"', '"STIMJIM"'),
+        ('"open-ephys"', '"Open Ephys"'),
+        ('"negative"', '"Negative"'),
+        ("version = 1", 'version = "1"'),
+        ("sync_line = 0", 'sync_line =\u00a0"0"'),
+        ('0 = "Electrode 1"', '0 = "electrode  1 "'),
+        ("Electrode 1", "Electrode\u00a01"),
+    ],
+)
+def test_an_ordinary_spelling_gives_the_same_rig(tmp_path, old, new):
+    assert edited(tmp_path, old, new) == read_rig(ROOT / "examples" / "rig.toml")
+
+
+def test_an_electrode_may_be_a_number_and_a_built_in_rig_have_capitals(tmp_path):
+    assert edited(tmp_path, '"Electrode 1"', "12").wiring[0] == "12"
+    assert read_rig("Emulator") == read_rig("emulator")
+
+
+@pytest.mark.parametrize(
     ("old", "new", "message"),
     [
         ("amplitude", "amplitud", "no key 'pulse.amplitud': did you mean 'amplitude'"),

@@ -401,3 +401,18 @@ def test_the_pulse_pal_refuses_current_its_own_sync_output_and_old_firmware(monk
     monkeypatch.setattr(mocks.PulsePal, "version", 5)
     with pytest.raises(TargetError, match="does not answer as a Pulse Pal 2"), bench(mocks.PulsePal):
         pass
+
+
+@pytest.mark.parametrize(
+    ("kind", "channels", "pulse"),
+    [(mocks.Stimjim, (0, 1), Pulse(-2, "uA", 200)), (mocks.PulsePal, (1, 2), Pulse(-500, "mV", 200))],
+)
+def test_a_device_that_cannot_overlap_trains_says_so_and_is_sent_nothing(kind, channels, pulse):
+    with bench(kind) as (device, driver, clock):
+        driver.fire(Train(channels[:1], pulse, count=10, period_us=50_000))
+        clock.wait_until(clock.now() + 0.1)
+        received = device.received
+        with pytest.raises(UnsafeError, match="cannot overlap"):
+            driver.fire(Train(channels[1:], pulse))
+        device.settle()
+        assert device.received == received
