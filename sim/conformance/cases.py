@@ -37,7 +37,7 @@ def cases() -> Iterator[Case]:
     yield from _timing()
     yield from _graded_values()
     yield _residual_block()
-    yield _fan_out_in_a_cycle()
+    yield from _fan_out_in_a_cycle()
     yield _second_current()
     yield from _learning()
     yield from temporal_cases()
@@ -235,18 +235,21 @@ def _residual_block() -> Case:
     )
 
 
-def _fan_out_in_a_cycle() -> Case:
+def _fan_out_in_a_cycle() -> Iterator[Case]:
     """Neuron i excites neuron i + 1 two steps later, and inhibits all the others."""
     size = 40
     populations: dict[str, Population] = {"in": Input((size,)), "out": LIF((size,), threshold=0)}
-    onwards = Dense("out", "out", 3 * np.eye(size, k=-1) - 1, delay=2, exponent=EXPONENT)
-    net = Network(populations, [OneToOne("in", "out", exponent=EXPONENT), onwards], "out", integer=True)
+    weight = 3 * np.eye(size, k=-1) - 1
+    dense = Dense("out", "out", weight, delay=2, exponent=EXPONENT)
+    sparse = Sparse.from_matrix("out", "out", weight, delay=2, exponent=EXPONENT)
     given = np.zeros((1, 5, size), int)
     given[0, 0, 3] = 1
     given[0, 2, 9] = 1  # it arrives with the inhibition, and is cancelled
     answer = np.zeros((1, 5, size), int)
     answer[0, [0, 2, 4], [3, 4, 5]] = 1
-    return Case("dense, delayed recurrence", net, given, answer)
+    for label, onwards in (("dense", dense), ("sparse", sparse)):
+        net = Network(populations, [OneToOne("in", "out", exponent=EXPONENT), onwards], "out", integer=True)
+        yield Case(f"{label}, delayed recurrence", net, given, answer)
 
 
 def _second_current() -> Case:

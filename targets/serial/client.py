@@ -25,6 +25,7 @@ from spikerig.targets.serial.protocol import Command, Frame, Kind, Status, Welco
 # The wait before a frame is sent again, besides its time on the wire. It doubles from the first to the longest.
 _FIRST_WAIT_S = 0.02
 _LONGEST_WAIT_S = 0.25
+_PATIENCE_KEPT = 0.95  # the share of the added wait that is kept after each answer
 _QUICK_RESENDS = 4  # immediate resends after a damaged frame or a NAK. They are few, so that noise causes no flood.
 _OVERHEAD_BYTES = 32  # the headers, checksums and zeros of a frame and of its answer
 _BYE_TIMEOUT_S = 0.5
@@ -57,6 +58,7 @@ class Client:
         self._closed = threading.Event()
         self._session = 0  # which stands for none
         self._sequence = 0
+        self._patience_s = 0.0  # added to each wait, on a line that has proved slower than its speed says
         self._line = Line(address)
         try:
             self._open_session(min(watchdog, address.timeout))
@@ -170,17 +172,19 @@ class Client:
                         wait_s = _LONGEST_WAIT_S
                 elif _is_answer(answer, frame):
                     self._answered_at = now
+                    self._patience_s *= _PATIENCE_KEPT
                     if answer.kind == Kind.REFUSED:
                         raise self._refusal_error(answer)
                     return answer
                 elif answer.kind in (Kind.MORE, Kind.DONE):
                     # This answers a resend of an earlier frame. Ours was queued behind that one, so restart the timer.
                     sent_at = now
+                    self._grow_patient()
             if now - heard_at > (timeout_s or self.watchdog):
                 raise self._silence_error()
 
             on_wire_s = self.address.seconds(len(payload) + len(line.parser.pending) + _OVERHEAD_BYTES)
-            if now - sent_at > wait_s + on_wire_s:
+            if now - sent_at > wait_s + on_wire_s + self._patience_s:
                 wait_s = min(2 * wait_s, _LONGEST_WAIT_S)
             elif saw_damage and quick_resends_left:
                 quick_resends_left -= 1
@@ -189,6 +193,10 @@ class Client:
             line.send(frame)
             sent_at = now
             self.resent += 1
+
+    def _grow_patient(self) -> None:
+        """Wait longer from now on, since a resend was needless. A slow agent would fall ever further behind them."""
+        self._patience_s = min(2 * self._patience_s + _FIRST_WAIT_S, self.watchdog / _PINGS_PER_WATCHDOG)
 
     def _keep_alive(self) -> None:
         interval_s = self.watchdog / _PINGS_PER_WATCHDOG
