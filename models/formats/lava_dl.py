@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +32,8 @@ _EXPONENT = 6  # a weight counts in units of 64
 _CUBA_NAMES = ("CUBA", "LOIHI")
 _READOUT_THRESHOLD = STATE_MAX // ACTIVATION_UNIT  # from this threshold up, a neuron is not meant to fire
 _USUAL_RANGE = (-1.0, 1.0)  # of the pictures in lava-dl's own examples
+_MAX_INPUT_SHIFT = 6  # SLAYER's own currents count in 64ths of a weight
+_MAX_SHIFTED_INPUT = 127
 # Fields of a neuron that netx ignores, with the value at which that is harmless, and what any other value means.
 _UNSUPPORTED_FIELDS = {
     "gradedSpike": (0, "graded spikes"),
@@ -89,7 +93,16 @@ class _Chain:
         """Return the network, whose output is the last layer."""
         if self.last == _PORT:
             raise InputError("It has no layer of neurons.")
-        return Network(self.populations, self.projections, self.last, integer=True, steps=steps, readout=self.readout)
+        net = Network(self.populations, self.projections, self.last, integer=True, steps=steps, readout=self.readout)
+        if not net.inputs[_PORT].counts:
+            return net
+        if not is_whole(np.asarray(self.input_range)):
+            return _with_fractional_input(net)
+        notify(
+            "The network computes in integers, so its input is rounded to whole numbers. "
+            "If it was trained on fractions, give a range that ends in one, such as --input-range 0,1.01."
+        )
+        return net
 
     def _add_input(self, name: str, layer: Fields) -> None:
         """Without neurons, the layer only states a shape. With them, they receive `weight * x + bias`."""
@@ -180,7 +193,6 @@ class _Chain:
         if not self.populations and self.input_range:
             low, high = self.input_range
             self.populations[_PORT] = Input(port_shape(), kind="values", low=low, high=high, counts=True)
-            notify("The network computes in integers, so its input is rounded to whole numbers.")
         elif not self.populations:
             self.populations[_PORT] = Input(port_shape())
         return self.populations[self.last].shape
@@ -214,6 +226,42 @@ class _Chain:
         delays = per_neuron(_by_channel(delays, "delay", neurons.shape), neurons.shape)
         axons = Delayed(name, self.last, np.ones(len(each)), pre=each, post=each, delays=delays, exponent=_EXPONENT)
         self.projections.append(axons)
+
+
+def _with_fractional_input(net: Network) -> Network:
+    """Keep some fractions of the input, which SLAYER takes in training and Loihi's synapses do not.
+
+    The input and the first layer are multiplied by the greatest power of two for which the chip has room.
+    """
+    for shift in range(_MAX_INPUT_SHIFT, 0, -1):
+        if net.ranges[_PORT].magnitude * 2**shift <= _MAX_SHIFTED_INPUT:
+            with suppress(InputError):  # the threshold or the current does not fit
+                net = _with_first_layer_shifted(net, shift)
+                break
+    step = 1 / net.inputs[_PORT].scale.item()
+    notify(
+        f"The network computes in integers, so its input is rounded to multiples of {step:g}, "
+        "and some spikes may differ from those in training."
+    )
+    return net
+
+
+def _with_first_layer_shifted(net: Network, shift: int) -> Network:
+    factor = 2**shift
+    name = next(projection.target for projection in net.projections if projection.source == _PORT)
+    neurons = net.neurons[name]
+    voltages: dict[str, Any] = {
+        field: values * factor for field, values in neurons.parameters.items() if field in ("threshold", "voltage_bias")
+    }
+    changed = {
+        _PORT: replace(net.inputs[_PORT], scale=factor, counts=False),
+        name: replace(neurons, gain=factor, **voltages),
+    }
+    projections = [
+        replace(each, exponent=each.exponent + shift) if each.source == each.target == name else each
+        for each in net.projections
+    ]
+    return replace(net, populations={**net.populations, **changed}, projections=projections)
 
 
 def _check_neurons(neuron: Fields) -> None:

@@ -53,12 +53,14 @@ class Convention:
         usual_dt: The step that its exporter takes by default.
         usual_reset: How its neurons reset by default.
         inclusive: Whether its neurons fire when the voltage equals the threshold.
+        subtracts_and_tests: Whether "subtract-now" is the reset that `Equations` calls "subtract and test".
     """
 
     library: ClassVar[str] = ""
     usual_dt: ClassVar[float | None] = None
     usual_reset: ClassVar[str] = "zero"
     inclusive: ClassVar[bool] = False
+    subtracts_and_tests: ClassVar[bool] = False
 
     def __init__(self, graph: Graph, dt: float | None) -> None:
         self.graph = graph
@@ -130,6 +132,7 @@ class _SnnTorch(Convention):
     library = "snnTorch"
     usual_dt = 1e-4
     usual_reset = "subtract"
+    subtracts_and_tests = True
 
     def stated_dt(self) -> float | None:
         return self.usual_dt
@@ -156,15 +159,10 @@ class _SnnTorch(Convention):
         return f"{reset}-delayed"
 
     def remarks(self, resets: set[str]) -> list[str]:
-        remarks = [
+        return [
             "snnTorch's exporter drops reset_mechanism and reset_delay, which reset (--reset) restores. "
             "It also drops inhibition, graded spikes and any module that it does not know, which nothing restores."
         ]
-        if "subtract-now" in resets:
-            remarks.append(
-                "With reset_delay=False, snnTorch fires otherwise once a voltage passes twice its threshold."
-            )
-        return remarks
 
 
 class _Norse(Convention):

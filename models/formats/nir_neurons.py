@@ -13,8 +13,10 @@ import numpy as np
 from spikerig.models.formats.nir_conventions import Convention
 from spikerig.models.formats.nir_nodes import laid_over
 from spikerig.models.importers.builder import Builder, Signal
+from spikerig.models.importers.circuits import MAIN, Equations, circuit_for
+from spikerig.models.ir.projections import OneToOne
 from spikerig.models.neurons import LIF, Integrator
-from spikerig.support.arrays import Array, Shape, as_finite
+from spikerig.support.arrays import Array, Shape, as_finite, as_parameter
 from spikerig.support.errors import InputError
 
 
@@ -40,7 +42,7 @@ class AddedNeurons(NamedTuple):
     """A neuron node in the network, before its input is connected."""
 
     emitted: Signal
-    receiver: str  # the population that takes the node's input
+    receivers: tuple[str, ...]  # the populations that each take the node's input
     input_gain: Array  # the factor on that input
 
 
@@ -69,19 +71,26 @@ def add_neurons(builder: Builder, name: str, shape: Shape, convention: Conventio
     if isinstance(node, nir.Threshold):
         comparators = LIF(shape, voltage_decay=0, threshold=_parameter(node, "threshold", shape))
         spikes = builder.add(name, comparators)
-        return AddedNeurons(spikes, spikes.name, np.ones(()))
+        return AddedNeurons(spikes, (spikes.name,), np.ones(()))
 
     membrane, input_gain = _membrane(node, shape, convention)
     is_output = graph.sources[graph.output] == [name]
     if reset is None or (reset == "none" and is_output):  # a last layer that never resets is read by its voltage
         voltage = builder.add(name, Integrator(shape, **membrane))
-        return AddedNeurons(voltage, voltage.name, input_gain)
+        return AddedNeurons(voltage, (voltage.name,), input_gain)
 
     firing: dict[str, Any] = {"threshold": _parameter(node, "v_threshold", shape), "inclusive": convention.inclusive}
     if reset == "none":
         voltage = builder.add(f"{name}.voltage", Integrator(shape, **membrane))
         spikes = builder.add(name, LIF(shape, voltage_decay=0, **firing), voltage)
-        return AddedNeurons(spikes, voltage.name, input_gain)
+        return AddedNeurons(spikes, (voltage.name,), input_gain)
+
+    if reset == "subtract-now" and convention.subtracts_and_tests:
+        if membrane["start_voltage"].any():
+            raise InputError(f"{convention.library} writes a v_leak of 0, and this is not: check source (--source).")
+        decays = {field: values for field, values in membrane.items() if field.endswith("decay")}
+        equations = Equations(reset="subtract and test", input_gain=input_gain, **decays, **firing)
+        return _add_circuit(builder, name, shape, equations)
 
     if reset.startswith("subtract"):
         firing["reset"] = "subtract"
@@ -90,7 +99,22 @@ def add_neurons(builder: Builder, name: str, shape: Shape, convention: Conventio
         firing["reset_voltage"] = _parameter(node, "v_reset", shape)
         firing["refractory"] = 1 if reset == "zero-delayed" else 0  # a voltage that is held loses that step's input
     spikes = builder.add(name, LIF(shape, **membrane, **firing))
-    return AddedNeurons(spikes, spikes.name, input_gain)
+    return AddedNeurons(spikes, (spikes.name,), input_gain)
+
+
+def _add_circuit(builder: Builder, name: str, shape: Shape, equations: Equations) -> AddedNeurons:
+    """Add the linked populations that fire as `equations` say. NIR has no use for the one that emits the voltage."""
+    circuit = circuit_for(equations, shape, start_voltage=0)
+    parts = {
+        suffix: builder.add(name + suffix, neurons)
+        for suffix, neurons in circuit.parts.items()
+        if suffix != circuit.voltage
+    }
+    for link in circuit.links:
+        weight = as_parameter(link.weight, shape, "A threshold")
+        builder.projections.append(OneToOne(parts[link.source].name, parts[link.target].name, weight, delay=link.delay))
+    receivers = tuple(part.name for part in parts.values())
+    return AddedNeurons(parts[MAIN], receivers, np.asarray(equations.input_gain))
 
 
 def _membrane(node: Any, shape: Shape, convention: Convention) -> tuple[dict[str, Any], Array]:

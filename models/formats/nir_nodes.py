@@ -60,7 +60,8 @@ def apply_linear(builder: Builder, name: str, node: Any, x: Signal, dt: float) -
         case nir.Input() | nir.Output():
             declared = declared_shape(node)
             sizes = [math.prod(declared[start:]) for start in range(len(declared))]  # with and without batch axes
-            if x.size not in sizes:
+            is_stated = declared != (1,)  # exporters write one neuron, or no axes, after a layer of shared parameters
+            if is_stated and x.size not in sizes:
                 raise InputError(f"it declares shape {declared}, but is given {x.shape}.")
             return x
         case nir.Linear():

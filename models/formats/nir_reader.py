@@ -172,15 +172,18 @@ class _Converter:
                 f"Node '{cycle}' is on a cycle with no delay: no neuron in it holds a value for a step."
             ) from None
 
+        first_receivers = {}
         for name, neurons in self._neuron_nodes.items():
             with at_node(name):
-                drive = builder.reshape(self._arriving_at(name), builder.shape_of(neurons.receiver))
-                builder.feed(neurons.receiver, builder.scale(drive, neurons.input_gain))
+                drive = builder.reshape(self._arriving_at(name), neurons.emitted.shape)
+                for receiver in neurons.receivers:
+                    builder.feed(receiver, builder.scale(drive, neurons.input_gain))
+                    first_receivers[receiver] = neurons.receivers[0]
 
         output = builder.realise(self._signals[self._graph.output]).source
         if output in builder.inputs:
             raise InputError(f"Node '{self._graph.output}' only repeats the input.")
-        projections = _delay_back_edges(list(builder.populations), builder.projections)
+        projections = _delay_back_edges(list(builder.populations), builder.projections, first_receivers)
         net = Network(builder.populations, projections, output)
         delays = [node.delay for node in self._graph.nodes.values() if isinstance(node, nir.Delay)]
         if any(np.ptp(delay) for delay in delays):
@@ -235,10 +238,14 @@ class _Converter:
         return declared
 
 
-def _delay_back_edges(names: Sequence[str], projections: Sequence[Projection]) -> list[Projection]:
+def _delay_back_edges(
+    names: Sequence[str], projections: Sequence[Projection], first_receivers: Mapping[str, str]
+) -> list[Projection]:
     """Give a delay of one step to the projection that closes each cycle with no delay.
 
     Those are the back edges of a depth-first search, which starts from the populations in `names` in their order.
+    Populations that take the same node's input must get it at the same time. So the search takes each of them for
+    the first, which `first_receivers` names.
     """
     outgoing: dict[str, list[Projection]] = {name: [] for name in names}
     for projection in projections:
@@ -258,10 +265,12 @@ def _delay_back_edges(names: Sequence[str], projections: Sequence[Projection]) -
             edge = next(path[deepest], None)
             if edge is None:
                 del path[deepest]
-            elif edge.target in path:
+                continue
+            target = first_receivers.get(edge.target, edge.target)
+            if target in path:
                 back_edges.add(edge)
-            elif edge.target not in visited:
-                path[edge.target] = iter(outgoing[edge.target])
+            elif target not in visited:
+                path[target] = iter(outgoing[target])
     return [replace(projection, delay=1) if projection in back_edges else projection for projection in projections]
 
 

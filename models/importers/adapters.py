@@ -49,6 +49,10 @@ class Adapter(ABC):
     def reset(self, model: nn.Module) -> None:
         """Bring the library's neurons in `model` to rest. This is called before each run."""
 
+    def remarks(self, module: Any) -> list[str]:
+        """Return a clause for each way in which `module` runs otherwise than its author is likely to think."""
+        return []
+
     def running(self, model: nn.Module) -> AbstractContextManager[Any]:
         """Return a context in which `model` can run without touching anything that it was copied from."""
         return nullcontext()

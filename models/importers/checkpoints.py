@@ -1,7 +1,8 @@
 """Read a torch checkpoint without running any code that it holds.
 
 A checkpoint is a *state dict*, which maps the name of each weight to a tensor. A training script often saves that in a
-larger dictionary, beside such things as its command-line arguments. `state_dicts.py` loads the weights into a model.
+larger dictionary, beside such things as its command-line arguments. Or it pickles the whole model, of which only the
+tensors are read. `state_dicts.py` loads the weights into a model.
 """
 
 from __future__ import annotations
@@ -31,6 +32,7 @@ _TRAINING_KEY = re.compile(
     rf"(optim|(lr_)?sched|(grad_)?scaler|rng_state).*|callbacks|loops|{'|'.join(_ARGUMENT_KEYS)}"
 )
 _MAX_DEPTH = 8  # of nested dictionaries
+_MAX_MODULES = 10_000  # in a model that was pickled whole
 
 
 class Checkpoint(NamedTuple):
@@ -59,6 +61,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
         raise _would_run_code(path, foreign[0])
     if not state:
         raise InputError(f"{path} holds no state dict, alone or in a dictionary.")
+    if not isinstance(contents, Mapping):
+        contents = {}
     arguments = _find_arguments(contents)
     join = arguments.get("connect_f")
     steps = arguments.get("T")
@@ -72,13 +76,15 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 class _Inert:
-    """Takes the place of an object whose class the file names. It ignores what it is given, and does nothing."""
+    """Takes the place of an object whose class the file names. It keeps its attributes as data, and does nothing."""
+
+    saved_attributes: object = None
 
     def __init__(self, *arguments: object) -> None:
         pass
 
     def __setstate__(self, state: object) -> None:
-        pass
+        self.saved_attributes = state
 
 
 class _PlainDictionary:
@@ -124,6 +130,8 @@ def _would_run_code(path: Path, name: str) -> InputError:
 
 def _find_state(contents: Any, depth: int = 0) -> dict[str, Tensor]:
     """Return the tensors under one of the usual keys or, if there are none, all but those of training."""
+    if isinstance(contents, _Inert):
+        return _state_of_module(contents)
     if not isinstance(contents, Mapping) or depth > _MAX_DEPTH:
         return {}
     for key in _STATE_KEYS:
@@ -137,6 +145,29 @@ def _find_state(contents: Any, depth: int = 0) -> dict[str, Tensor]:
         elif key not in _STATE_KEYS and not _TRAINING_KEY.fullmatch(str(key)):
             state |= {f"{key}.{name}": tensor for name, tensor in _find_state(value, depth + 1).items()}
     return state
+
+
+def _state_of_module(module: object) -> dict[str, Tensor]:
+    """Return what `state_dict` would give for a module that was pickled whole. Any other object has no weights."""
+    state = {}
+    waiting = [("", module)]
+    for count, (prefix, each) in enumerate(waiting):
+        if count > _MAX_MODULES:  # as when a module holds itself
+            return {}
+        attributes = getattr(each, "saved_attributes", None)
+        transient = _entry(attributes, "_non_persistent_buffers_set", set)
+        tensors = _entry(attributes, "_parameters", dict) | _entry(attributes, "_buffers", dict)
+        for name, tensor in tensors.items():
+            if isinstance(tensor, Tensor) and name not in transient:
+                state[f"{prefix}{name}"] = tensor.detach()
+        waiting += [(f"{prefix}{name}.", child) for name, child in _entry(attributes, "_modules", dict).items()]
+    return state
+
+
+def _entry(attributes: object, name: str, kind: type) -> Any:
+    """Return one of an object's saved attributes if it is of this `kind`, and otherwise an empty one of that kind."""
+    value = attributes.get(name) if isinstance(attributes, Mapping) else None
+    return value if isinstance(value, kind) else kind()
 
 
 def _find_arguments(contents: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -7,7 +7,7 @@ are linked one to one. The *drive* is the weighted input that the neurons take.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -50,6 +50,11 @@ class Equations:
     reset: Reset = "value"
     reset_voltage: Array | float = 0.0
     inclusive: bool = False
+
+    def without_memory(self) -> Equations:
+        """Return the equations of the same neurons when they start from rest at every step."""
+        reset: Reset = self.reset if self.reset in ("none", "subtract") else "value"
+        return replace(self, voltage_decay=0.0, current_decay=0.0, reset=reset, reset_voltage=self.rest)
 
 
 class Link(NamedTuple):

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from spikerig.models.importers.example import Example
+from spikerig.models.importers.float64 import evaluation_copy
 from spikerig.models.importers.tags import LayoutError
 from spikerig.support.errors import UnsupportedError
 
@@ -70,6 +72,25 @@ def conventions_for(example: Example) -> list[Convention]:
         _steps_last,
     ]
     return conventions if example.has_time_axis else [*conventions, _samples_first]
+
+
+def withholds_state(convention: Convention, model: nn.Module) -> bool:
+    """Tell whether `convention` calls the model at every step without a state that the model may be able to take."""
+    return convention is _step_by_step and len(inspect.signature(model.forward).parameters) > 1
+
+
+def with_output(model: nn.Module, item: int | str) -> nn.Module:
+    """Return a copy of a model that returns a tuple or a dict, which returns only this `item` of it."""
+
+    def pick(module: nn.Module, args: Any, result: Any) -> Any:
+        if not isinstance(result, Tensor):
+            with suppress(LookupError, TypeError):
+                return result[item]
+        raise UnsupportedError(f"the {type(result).__name__} that it returns has no item {item!r} to be the output")
+
+    copy = evaluation_copy(model)
+    copy.register_forward_hook(pick)
+    return copy
 
 
 def _frames(batch: Tensor, example: Example) -> Tensor:

@@ -6,7 +6,7 @@ A *port* is a network's input population. It declares whether the input is spike
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ from spikerig.support.errors import InputError
 _MAX_STEPS = 4096
 _PIXEL_MAX = 255
 _MAX_COLOURS = 3  # in four axes, an axis 1 that is no longer than this is never taken for time
+_VALUES_PER_PIECE = 2**16  # of input at one step. A trace keeps every layer's tensors, so it takes few samples
+_SAMPLES_PER_PIECE = (2, 32)  # the least and the most
 _RANGE_MARGIN = 1.25  # a guessed range leaves this much room for values that the example lacks
 
 
@@ -41,6 +43,11 @@ class Example:
     def shape(self) -> Shape:
         """The shape of one sample at one step."""
         return self.values.shape[2:] if self.has_time_axis else self.values.shape[1:]
+
+    def first_piece(self) -> Example:
+        """Return as many of the first samples as can be traced at once."""
+        n_samples = np.clip(_VALUES_PER_PIECE // math.prod(self.shape), *_SAMPLES_PER_PIECE)
+        return replace(self, values=self.values[:n_samples])
 
 
 def readings_of(batch: Any, steps: int | None) -> list[Example]:

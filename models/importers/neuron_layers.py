@@ -34,19 +34,26 @@ _BOOST_MARGIN = 1.37
 _LEAST_BOOST = 0.61
 
 
+class DroppedStateError(LayoutError):
+    """Neurons were brought back to rest between two steps. That has an exact form if it happens at every step."""
+
+
 class Layer:
     """One neuron module of the model.
 
     Attributes:
         name: The module's name.
+        is_stateless: Whether the model must start the module from rest at every step, so that it has no memory.
+        remarks: The clauses that its adapter has for a notice.
         parts: What each of its populations emits, once it has been called.
         outputs: What the module has returned in this run, as (samples, neurons) for each step.
         inexact_voltage: The population that stands for its voltage, if that is wrong once the neurons fire.
         boost: What is added to the module's input, to make silent neurons fire.
     """
 
-    def __init__(self, name: str, module: nn.Module, adapter: Adapter, tracer: Tracer) -> None:
+    def __init__(self, name: str, module: nn.Module, adapter: Adapter, tracer: Tracer, is_stateless: bool) -> None:
         self.name = name
+        self.is_stateless = is_stateless
         self.parts: dict[str, Signal] = {}
         self.outputs: list[Tensor] = []
         self.inexact_voltage: str | None = None
@@ -57,6 +64,9 @@ class Layer:
         self._adapter = adapter
         self._tracer = tracer
         self._equations = adapter.equations(module)
+        if is_stateless:
+            self._equations = self._equations.without_memory()
+        self.remarks = adapter.remarks(module)
         self._drives: dict[int, Signal] = {}  # by step
         self._feedback: Signal | None = None
         self._feeds_back_at_rest = adapter.feeds_back_at_rest(module)
@@ -74,6 +84,8 @@ class Layer:
         with tracer.paused():
             drives, moments = self._read_drives(current)
             state = adapter.state_before(module, *args, **kwargs)
+            if self.is_stateless and (len(drives) > 1 or not self._is_at_rest(state)):
+                raise LayoutError("the model resets its state between some steps, and keeps it between others")
             if self.outputs:
                 self._check_state_is_kept(state)
             elif not self.parts:
@@ -212,10 +224,21 @@ class Layer:
         return np.asarray(start)
 
     def _check_state_is_kept(self, state: State) -> None:
+        if self.is_stateless:
+            return
         for name, kept in self._state.items():
             given = state.get(name)
             if not isinstance(given, Tensor) or given.shape != kept.shape or not torch.equal(given, kept):
-                raise LayoutError(f"the model resets, drops or changes its {name} between one step and the next")
+                is_dropped = self._is_at_rest(state) and not self._feedback
+                error = DroppedStateError if is_dropped else LayoutError
+                raise error(f"the model resets, drops or changes its {name} between one step and the next")
+
+    def _is_at_rest(self, state: State) -> bool:
+        for name, value in state.items():
+            rest = self._equations.rest if name == "voltage" else 0
+            if value is not None and (self._tracer.is_tracked(value) or (as_array(value) != rest).any()):
+                return False
+        return True
 
     def _add_populations(self, module: nn.Module, drive: Signal, start_voltage: Array) -> None:
         tracer = self._tracer

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial, wraps
 from typing import Any, NamedTuple
@@ -22,15 +22,15 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from spikerig.models.importers import torch_arithmetic, torch_layers
-from spikerig.models.importers.adapters import LIBRARIES, Adapter, adapters_for
+from spikerig.models.importers.adapters import LIBRARIES, Adapter
 from spikerig.models.importers.builder import Builder, Signal
 from spikerig.models.importers.circuits import MAIN
-from spikerig.models.importers.conventions import Convention, conventions_for
+from spikerig.models.importers.conventions import Convention
 from spikerig.models.importers.example import Example
 from spikerig.models.importers.float64 import evaluation_copy, in_float64
 from spikerig.models.importers.history import History
 from spikerig.models.importers.moments import Timeline
-from spikerig.models.importers.neuron_layers import Layer
+from spikerig.models.importers.neuron_layers import DroppedStateError, Layer
 from spikerig.models.importers.tags import LayoutError, RefusedValueError, Value
 from spikerig.models.importers.tracer import Tracer
 from spikerig.models.ir.network import Network
@@ -43,7 +43,6 @@ from spikerig.support.errors import InputError, UnsupportedError
 
 _BOUND_TOLERANCE = 1e-9
 _ROOT = "model"  # the name of the outermost module
-_NEEDS_STEPS = "The example has no time axis, so say for how many steps each image is shown: steps=..."
 
 
 class Observation(NamedTuple):
@@ -69,7 +68,7 @@ class Lowered(NamedTuple):
         observe: Runs the module on other values of the example's shape.
         excite: Takes the network and the names of silent populations. Makes them fire in later observations, and
             returns the network with the same change.
-        drops_softmax: Whether the module ends in a softmax that the network lacks.
+        notices: Sentences on what a user may not expect of the network.
         escapes: The modules that took values out of torch, where they cannot be followed.
     """
 
@@ -78,70 +77,29 @@ class Lowered(NamedTuple):
     observation: Observation
     observe: Callable[[Array], Observation]
     excite: Callable[[Network, Collection[str]], Network]
-    drops_softmax: bool
+    notices: Sequence[str]
     escapes: Sequence[str]
 
 
-class _Failure(NamedTuple):
-    """Why an attempt failed. A wrong convention never causes a true refusal, and seldom gets far."""
+class Failure(NamedTuple):
+    """Why an attempt failed. A wrong convention never causes a true refusal, and seldom gets far.
+
+    Attributes:
+        is_refusal: Whether the model has something that has no exact form.
+        has_returned: Whether the model ran to its end.
+        n_modules_passed: How far it got.
+        error: What to tell the user.
+        dropped_by: The neuron module whose state was dropped between two steps, if that was the cause.
+    """
 
     is_refusal: bool
     has_returned: bool
     n_modules_passed: int
     error: InputError
+    dropped_by: str | None = None
 
 
-def lower(module: nn.Module, readings: Sequence[Example], port_for: Callable[[Example], Input]) -> Lowered:
-    """Trace a copy of `module`, and return its network.
-
-    Args:
-        module: The model, which is left as it is.
-        readings: The ways in which the example's axes can be read. The first that suits the model is used.
-        port_for: Makes the network's input port for a reading. The module is fed what that emits.
-    """
-    if not isinstance(module, nn.Module):
-        raise InputError(f"The model must be a torch.nn.Module, not {type(module).__name__}.")
-    adapters = adapters_for(module)
-    failures = []
-    for reading in readings:
-        example = reading if reading.n_steps else replace(reading, n_steps=_own_steps(module, adapters, reading))
-        if not example.n_steps:
-            failures.append(_Failure(False, False, 0, InputError(_NEEDS_STEPS)))
-            continue
-        for convention in conventions_for(example):
-            attempt = _Attempt(module, adapters, convention, example, port_for(example))
-            try:
-                return attempt.lower()
-            except Exception as error:  # noqa: BLE001 - the model's own code may raise anything
-                failure = attempt.explain(error)
-                # A model may run to its end under a wrong reading too, so that counts only for the likeliest one.
-                failures.append(failure if reading is readings[0] else failure._replace(has_returned=False))
-    most_telling = max(
-        failures, key=lambda failure: (failure.is_refusal, failure.has_returned, failure.n_modules_passed)
-    )
-    raise most_telling.error
-
-
-def _own_steps(module: nn.Module, adapters: Sequence[Adapter], still: Example) -> int:
-    """Return the number of steps for which a model repeats a still input by itself, or 0 if it does not."""
-    model = evaluation_copy(module)
-    counts: dict[nn.Module, int] = {}
-
-    def count(adapter: Adapter, neurons: nn.Module, args: tuple[Any, ...]) -> None:
-        steps = adapter.input_by_step(neurons, args[0])
-        if len(still.values) == 1 or steps.shape[1] == len(still.values):
-            counts[neurons] = counts.get(neurons, 0) + len(steps)
-
-    with suppress(Exception), _ready(model, adapters):  # a failure comes up again in the trace, which explains it
-        for adapter in adapters:
-            for neurons in filter(adapter.owns, model.modules()):
-                neurons.register_forward_pre_hook(partial(count, adapter))
-        model(torch.tensor(still.values, dtype=torch.float64))
-    n_steps = min(counts.values(), default=0)
-    return n_steps if n_steps > 1 else 0
-
-
-def _ready(model: nn.Module, adapters: Sequence[Adapter]) -> ExitStack:
+def ready(model: nn.Module, adapters: Sequence[Adapter]) -> ExitStack:
     """Bring a copy of the model to rest, and return the context in which it runs."""
     with ExitStack() as contexts:
         contexts.enter_context(in_float64())
@@ -151,12 +109,20 @@ def _ready(model: nn.Module, adapters: Sequence[Adapter]) -> ExitStack:
         return contexts.pop_all()
 
 
-class _Attempt:
+class Attempt:
     """The trace of a model under one calling convention."""
 
     def __init__(
-        self, module: nn.Module, adapters: Sequence[Adapter], convention: Convention, example: Example, port: Input
+        self,
+        module: nn.Module,
+        adapters: Sequence[Adapter],
+        convention: Convention,
+        example: Example,
+        port: Input,
+        stateless: Collection[str],
     ) -> None:
+        """`stateless` names the neuron modules that the model is expected to start from rest at every step."""
+        self._stateless = stateless
         self._module = module
         self._adapters = adapters
         self._convention = convention
@@ -186,9 +152,29 @@ class _Attempt:
         net = self._network(self._builder.realise(signal).source, readout)
         escapes = sorted(self._tracer.escapes)
         observation = Observation(activity, output)
-        return Lowered(net, self._example, observation, self._observe, self._excite, self._drops_softmax, escapes)
+        return Lowered(net, self._example, observation, self._observe, self._excite, self._notices(net), escapes)
 
-    def explain(self, error: Exception) -> _Failure:
+    def _notices(self, net: Network) -> list[str]:
+        notices = []
+        for layer in self._layers:
+            notices += [f"'{layer.name}' {remark}." for remark in layer.remarks]
+            if not any(part.source in net.neurons for part in layer.parts.values()):
+                notices.append(
+                    f"'{layer.name}' is left out, since the output '{net.output}' does not depend on it. "
+                    "Of a tuple or a dict, the first item is the output, unless output= names another."
+                )
+            elif layer.is_stateless:
+                notices.append(
+                    f"The model starts '{layer.name}' from rest at every step, so those neurons have no memory "
+                    "in the network either. If they should have one, keep their state from step to step."
+                )
+        if self._drops_softmax:
+            notices.append(
+                "The model's final softmax is left out. The network gives the scores before it, and the same answer."
+            )
+        return notices
+
+    def explain(self, error: Exception) -> Failure:
         """Turn an error of `lower` into a sentence that names the module in which it arose."""
         name = self._tracer.module_name
         if isinstance(error, RefusedValueError):
@@ -204,7 +190,8 @@ class _Attempt:
             explained = InputError(f"The model fails on the example, in {culprit}: {type(error).__name__}: {cause}.")
             explained.__cause__ = error
         is_refusal = isinstance(error, UnsupportedError) and not isinstance(error, LayoutError)
-        return _Failure(is_refusal, self._has_returned, len(self._entered) + len(self._finished), explained)
+        dropped_by = name if isinstance(error, DroppedStateError) else None
+        return Failure(is_refusal, self._has_returned, len(self._entered) + len(self._finished), explained, dropped_by)
 
     def _observe(self, values: Array) -> Observation:
         try:
@@ -226,7 +213,7 @@ class _Attempt:
             layer.outputs.clear()
 
         model = evaluation_copy(self._module)
-        with _ready(model, self._adapters):
+        with ready(model, self._adapters):
             kept = _plain_tensors(model)
             for name, module in model.named_modules():
                 self._watch(name or _ROOT, module, kept)
@@ -268,7 +255,7 @@ class _Attempt:
                         return layer
                 if self._tracer.is_tracked(state.get("voltage")) or not self._tracer.starts_at_first_step(args[0]):
                     return layers[0]  # which will refuse the call
-        self._layers.append(Layer(name, module, adapter, self._tracer))
+        self._layers.append(Layer(name, module, adapter, self._tracer, is_stateless=name in self._stateless))
         return self._layers[-1]
 
     def _excite(self, net: Network, silent: Collection[str]) -> Network:

@@ -39,6 +39,7 @@ def from_torch(
     mean: ArrayLike = 0,
     std: ArrayLike = 1,
     classes: Sequence[str] = (),
+    output: int | str | None = None,
 ) -> Network:
     """Import an snnTorch, Norse, Sinabs or SpikingJelly model as a float network, and check every spike against it.
 
@@ -46,24 +47,28 @@ def from_torch(
 
     Args:
         module: The model, which is left as it is.
-        example: A few samples: images (samples, C, H, W) or vectors (samples, F), or sequences with steps on axis 1.
+        example: A batch: images (samples, C, H, W) or vectors (samples, F), or sequences with steps on axis 1.
             Samples come first even if the model takes steps first.
         steps: The number of steps for which each image or vector is shown, unless the model loops over them itself.
         input_range: The least and the greatest value of any later input. By default it leaves room around the example.
         mean: The module is fed `(example - mean) / std`, and the network's input port computes the same.
         std: Like `mean`, it is one number, or one for each channel.
         classes: The names of the outputs.
+        output: The index or the key of the output in the tuple or the dict that the module returns, if not the first.
 
     Example:
         >>> net = spikerig.from_torch(model, images[:8], steps=4)
     """
+    from spikerig.models.importers.attempts import lower
     from spikerig.models.importers.example import port_for, readings_of
-    from spikerig.models.importers.torch_reader import lower
 
     make_port = partial(port_for, input_range=input_range, mean=mean, std=std)
-    lowered = lower(module, readings_of(example, steps), make_port)
+    readings = readings_of(example, steps)
+    lowered = lower(module, readings, make_port, output)
     net = replace(lowered.network, classes=classes)
     silent = _check(net, lowered.example.values, lowered.observation, "the example")
+    for values in _later_pieces(readings[0].values, len(lowered.example.values)):
+        silent &= _check(net, values, lowered.observe(values), "a later part of the example")
     if silent or lowered.escapes:
         values = _strong_input(lowered)
         silent &= _check(net, values, lowered.observe(values), "random input")
@@ -82,9 +87,15 @@ def from_torch(
             f"{_listed(lowered.escapes)} took values out of torch, as `item` and `numpy` do. "
             "The network assumes that they are only logged, which held on the example and on random input."
         )
-    if lowered.drops_softmax:
-        notify("The model's final softmax is left out. The network gives the scores before it, and the same answer.")
+    for notice in lowered.notices:
+        notify(notice)
     return net
+
+
+def _later_pieces(values: Array, size: int) -> list[Array]:
+    """Cut all but the first `size` samples into pieces of that size. The last may overlap the one before it."""
+    starts = [min(start, len(values) - size) for start in range(size, len(values), size)]
+    return [values[start : start + size] for start in starts]
 
 
 def _listed(names: Any) -> str:

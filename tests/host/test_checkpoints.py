@@ -324,6 +324,23 @@ def test_checkpoints_are_read_as_people_save_them(save, tmp_path):
     assert not Settings.marks
 
 
+class Trained(nn.Sequential):
+    def __setstate__(self, state):
+        Settings.marks = ("was run",)
+
+
+@pytest.mark.parametrize("save", [lambda model: model, lambda model: {"model": model, "epoch": 3}])
+def test_a_model_that_was_pickled_whole_gives_its_weights_without_running(save, tmp_path):
+    trained = Trained(*leaky())
+    trained[1].spike_grad = None  # a local function cannot be pickled
+    trained[1].beta.fill_(0.25)
+    trained[0].register_buffer("scratch", torch.ones(2), persistent=False)
+    model = loaded(save(trained), tmp_path, leaky())
+    for key, tensor in trained.state_dict().items():
+        assert torch.equal(model.state_dict()[key], tensor), key
+    assert not Settings.marks
+
+
 def test_a_model_may_wrap_what_was_saved(tmp_path):
     state = leaky().state_dict()
     assert torch.equal(loaded(state, tmp_path, nn.ModuleDict({"net": leaky()}))["net"][0].weight, state["0.weight"])
@@ -350,7 +367,7 @@ def test_weights_outside_the_model_are_named(tmp_path):
         (lambda: leaky(reset_mechanism="zero").state_dict(), "reset_mechanism='zero' in '1', but --model builds 'sub"),
         (lambda: {"student": leaky().state_dict(), "teacher": leaky().state_dict()}, "several times"),
         (lambda: leaky().state_dict() | {"0.bias": torch.full((2,), torch.nan)}, "0.bias holds NaN"),
-        (lambda: nn.Linear(3, 2), r"would run code \(torch.nn.modules.linear.Linear\)"),
+        (lambda: Settings(), r"would run code \(.*Settings\)"),
     ],
 )
 def test_a_checkpoint_that_is_not_plainly_the_models_is_refused(make, cause, tmp_path):

@@ -84,6 +84,17 @@ def test_a_recurrent_layer_and_a_layer_with_no_neurons(load):
     assert net.readout == "last"
 
 
+def test_input_keeps_its_fractions_if_its_range_has_one(load):
+    x = np.random.default_rng(0).integers(0, 64, (25, 4)) / 64
+    first = layer("dense_rec", [3], weight=weights(3, 4), weight_rec=weights(3, 3) - 40, bias=[3, -4, 11])
+    expected = cuba(x @ weights(3, 4).T, np.array([3, -4, 11]), recurrent=weights(3, 3) - 40)
+    with pytest.warns(Notice, match="rounded to multiples of 0.015625"):
+        assert_gives(load(first, input_range=(0, 1.01)), x, expected)
+    with pytest.warns(Notice, match="rounded to whole numbers"):
+        coarse = load(first, input_range=(0, 1))
+    assert (spikerig.run(coarse, x[None], "reference").output[0] != expected).any()
+
+
 def test_a_convolution_a_pool_a_flatten_and_an_average(load):
     x = spikes(1, 5, 6)
     kernel = weights(2, 1, 1, 2)

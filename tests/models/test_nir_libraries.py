@@ -3,6 +3,7 @@
 import warnings
 from dataclasses import replace
 
+import h5py
 import nir
 import norse.torch as norse
 import numpy as np
@@ -110,11 +111,25 @@ def test_snntorch_decays_at_and_past_their_limits(beta, path):
     assert_same(spikerig.load(path, source="snntorch"), step_through(module))
 
 
-@pytest.mark.parametrize(("kind", "mechanism", "gain"), [("Synaptic", "zero", 1), ("Leaky", "subtract", 0.3)])
-def test_snntorch_without_its_reset_delay(kind, mechanism, gain, path):
-    module = nn.Sequential(linear(gain=gain), snntorch_neurons(kind, reset_mechanism=mechanism, reset_delay=False))
+@pytest.mark.parametrize(
+    ("kind", "mechanism"),
+    [("Synaptic", "zero"), ("Leaky", "subtract"), ("Synaptic", "subtract"), ("RLeaky", "subtract")],
+)
+def test_snntorch_without_its_reset_delay(kind, mechanism, path):
+    """The weights are strong, so that voltages pass twice the threshold."""
+    module = nn.Sequential(linear(gain=2), snntorch_neurons(kind, reset_mechanism=mechanism, reset_delay=False))
     through_snntorch(module, path)
     assert_same(spikerig.load(path, source="snntorch", reset=f"{mechanism}-now"), step_through(module))
+
+
+def test_an_output_with_no_axes_takes_the_shape_of_the_last_layer(path):
+    """Early exporters of snnTorch wrote that after neurons that share their parameters."""
+    module = nn.Sequential(linear(), snntorch_neurons("Leaky"))
+    through_snntorch(module, path)
+    with h5py.File(path, "r+") as file:
+        del file["node/nodes/output/shape"]
+        file["node/nodes/output/shape"] = np.zeros(0)
+    assert_same(spikerig.load(path, source="snntorch"), step_through(module))
 
 
 def test_snntorch_layers_that_never_reset(path):

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from contextlib import nullcontext
 from pathlib import Path
 
 import norse.torch as norse
@@ -147,7 +148,9 @@ def test_a_default_neuron_is_exact_or_refused_by_name(library, name):
 def test_snntorchs_resets_with_parameters_for_each_neuron(kind, reset, reset_delay):
     beta = torch.tensor([1.3, 0.9, 0.5, 0.7, -0.2])  # two of them are clamped
     options = {"beta": beta, "threshold": 0.3 + torch.rand(WIDTH), "learn_beta": True, "learn_threshold": True}
-    assert_exact(Around(default(kind, reset_mechanism=reset, reset_delay=reset_delay, **options)))
+    is_ignored = kind is snntorch.RSynaptic and not reset_delay
+    with pytest.warns(spikerig.Notice, match="snnTorch ignores") if is_ignored else nullcontext():
+        assert_exact(Around(default(kind, reset_mechanism=reset, reset_delay=reset_delay, **options)))
 
 
 def test_a_learned_threshold_may_be_negative():

@@ -167,7 +167,9 @@ def test_the_voltage_of_neurons_that_never_fire_or_that_subtract(options):
 
 
 def reset_by_hand(m, x, s):
-    s["mem"] = torch.zeros_like(s["mem"])
+    s["step"] = s.get("step", 0) + 1
+    if s["step"] % 4 == 0:
+        s["mem"] = torch.zeros_like(s["mem"])
     return m.fc(x)
 
 
@@ -184,7 +186,7 @@ def ramped(m, x, s):
 @pytest.mark.parametrize(
     ("model", "cause"),
     [
-        (lambda: Loop(reset_by_hand), "'lif' .* resets, drops or changes its voltage"),
+        (lambda: Loop(reset_by_hand), "'lif' .* the model resets"),
         (lambda: Loop(growing), "'lif' .* another way from step to step"),
         (lambda: Loop(ramped), "'lif' .* another way from step to step"),
         (lambda: Loop(lambda m, x, s: m.fc(x) if x.sum() > 0 else -m.fc(x)), "decides what to do"),

@@ -41,13 +41,7 @@ class SinabsAdapter(Adapter):
 
     def equations(self, module: Any) -> Equations:
         library_class(module, _EXACT, _REASONS)
-        if module.spike_fn is not None and not _fires_once(module.spike_fn):
-            raise UnsupportedError(
-                "it can fire several spikes in one step, and our neurons fire one. "
-                "Train it with spike_fn=sinabs.activation.SingleSpike"
-            )
-        if module.min_v_mem is not None:
-            raise UnsupportedError("min_v_mem puts a floor under its voltage, which our neurons lack. Train without it")
+        _check_options(module)
         voltage_decay = as_array(module.alpha_mem_calculated)
         has_current = module.alpha_syn_calculated is not None
         current_decay = as_array(module.alpha_syn_calculated if has_current else 0)
@@ -83,6 +77,20 @@ class SinabsAdapter(Adapter):
 
     def feeds_back_at_rest(self, module: Any) -> bool:
         return False
+
+
+def _check_options(module: Any) -> None:
+    """Name all options that have no exact form at once, since `from_model` sets both by default."""
+    causes = {}
+    if module.spike_fn is not None and not _fires_once(module.spike_fn):
+        causes["spike_fn=sinabs.activation.SingleSpike"] = "it can fire several spikes in one step, and ours fire one"
+    if module.min_v_mem is not None:
+        causes["min_v_mem=None"] = "min_v_mem puts a floor under its voltage, which our neurons lack"
+    if causes:
+        raise UnsupportedError(
+            f"{'; '.join(causes.values())}. Give {' and '.join(causes)} to the layer or to from_model. "
+            "That changes the model, so measure its accuracy again, or train it so"
+        )
 
 
 def _fires_once(spike_function: Any) -> bool:

@@ -32,6 +32,7 @@ _STATES = {
     snntorch.RSynaptic: ("spk", "syn", "mem"),
 }
 _OUR_NAMES = {"mem": "voltage", "syn": "current", "spk": "spikes"}
+_MECHANISMS = ("subtract", "zero", "none")  # by snnTorch's `reset_mechanism_val`
 _REASONS = {
     "Alpha": "a spike clears its two currents, and our reset acts only on the voltage",
     "DeltaLeaky": "it fires on a change of its voltage in either direction",
@@ -75,6 +76,18 @@ class SnnTorchAdapter(Adapter):
             inclusive=fires_at_threshold(module.spike_grad),
         )
 
+    def remarks(self, module: Any) -> list[str]:
+        remarks = []
+        if isinstance(module, snntorch.RSynaptic) and not module.reset_delay:
+            remarks.append("has reset_delay=False, which snnTorch ignores in RSynaptic, so its reset is a step late")
+        built = _mechanism(module)
+        if built != module.reset_mechanism_val:
+            remarks.append(
+                f"resets as it was built, with reset_mechanism='{_MECHANISMS[built]}', although its checkpoint or a "
+                f"later change says '{_MECHANISMS[int(module.reset_mechanism_val)]}'"
+            )
+        return remarks
+
     def reset(self, model: nn.Module) -> None:
         """Clear the state in place, since the model may keep the same tensors under names of its own."""
         for module in model.modules():
@@ -112,9 +125,13 @@ def _state_names(module: nn.Module) -> tuple[str, ...]:
     return next((names for kind, names in _STATES.items() if isinstance(module, kind)), ())
 
 
-def _reset(module: Any, kind: type) -> Reset:
+def _mechanism(module: Any) -> int:
     """The constructor fixes `state_function`, which a later change of `reset_mechanism` does not replace."""
-    mechanism = ("_base_sub", "_base_zero", "_base_int").index(module.state_function.__name__)
+    return ("_base_sub", "_base_zero", "_base_int").index(module.state_function.__name__)
+
+
+def _reset(module: Any, kind: type) -> Reset:
+    mechanism = _mechanism(module)
     # RSynaptic works out an immediate reset, but discards it.
     is_late = getattr(module, "reset_delay", True) or kind is snntorch.RSynaptic
     if not is_late and mechanism != module.reset_mechanism_val:
