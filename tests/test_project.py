@@ -89,6 +89,7 @@ def test_the_plug_in_is_found_by_its_entry_point_and_qualifies(tmp_path):
         "conformance",
         "data",
         "predict",
+        "sequences",
         "logic",
         "features",
         "evolution",

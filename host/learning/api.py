@@ -152,8 +152,9 @@ def evolve(
 
 
 def _recipe(options: Mapping[str, Any]) -> Recipe:
-    least_steps = 0 if "epochs" in options else _LEAST_STEPS
-    return Recipe(**{"least_steps": least_steps} | _own(Recipe, options))
+    settings = _own(Recipe, options)
+    settings.setdefault("least_steps", 0 if "epochs" in options else _LEAST_STEPS)
+    return Recipe(**settings)
 
 
 def _network_to_tune(options: dict[str, Any]) -> tuple[Network, Run | None] | None:

@@ -149,7 +149,7 @@ def _fits_on_gpu(split: Split, device: torch.device) -> bool:
     if device.type != "cuda":
         return False
     free_bytes, _ = torch.cuda.mem_get_info(device)
-    return split.x.nbytes < free_bytes * _MAX_SHARE_OF_GPU
+    return bool(split.x.nbytes < free_bytes * _MAX_SHARE_OF_GPU)
 
 
 def _mix_up(batch: Batch, alpha: float, n_classes: int) -> Batch:

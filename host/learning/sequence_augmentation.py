@@ -1,7 +1,7 @@
 """Data augmentation for sequences: random changes that keep a model from overfitting its training set.
 
 Which changes leave a label true depends on what the data is, and its encoder tells that. A word is the same word if it
-is spoken faster or higher, and a gesture is the same gesture a little to the left. A few channels of plain arrays are
+is spoken faster, and a gesture is the same gesture a little to the left. A few channels of plain arrays are
 taken for sensors, such as electrodes, which would be placed a little differently on another day.
 """
 
@@ -104,7 +104,7 @@ class SequenceAugmentation:
         return moved.reshape(x.shape)
 
     def _channel_sources(self, n_samples: int, n_channels: int, rng: np.random.Generator) -> Array:
-        sources = np.arange(n_channels) + _uniform(rng, self.shift * n_channels, n_samples, 1)
+        sources: Array = np.arange(n_channels) + _uniform(rng, self.shift * n_channels, n_samples, 1)
         return np.rint(sources).astype(np.int64)
 
     def _pixel_sources(self, n_samples: int, shape: Shape, rng: np.random.Generator) -> Array:
@@ -140,7 +140,7 @@ def augmentation_for(data: Dataset) -> SequenceAugmentation:
     if data.train.is_regression or isinstance(encoder, Resize):  # any change may change the answer
         return SequenceAugmentation()
     if isinstance(encoder, LogMel):
-        return SequenceAugmentation(stretch=0.2, shift=0.05, tilt=25)
+        return SequenceAugmentation(stretch=0.2, tilt=8)
     step_shape = data.train.x.shape[2:]
     if isinstance(encoder, EventBins) and len(step_shape) > 1:
         return SequenceAugmentation(shift=0.07, turn=0.2, zoom=0.15)

@@ -67,7 +67,7 @@ def lower(task: Task, layers: Sequence[RecurrentLayer], readout: LeakyReadout) -
         groups = dict(zip(names, layer.groups, strict=True))
         for name, rows in groups.items():
             populations[name] = LIF(
-                len(bias[rows]),
+                bias[rows].shape,
                 current_decay=current_decay[rows.start],
                 voltage_decay=voltage_decay[rows.start],
                 voltage_bias=bias[rows],
@@ -79,7 +79,9 @@ def lower(task: Task, layers: Sequence[RecurrentLayer], readout: LeakyReadout) -
         sources = groups
 
     weight, decay, bias, start_voltage = map(_to_numpy, readout.values())
-    populations[READOUT] = Integrator(len(bias), voltage_decay=decay[0], voltage_bias=bias, start_voltage=start_voltage)
+    populations[READOUT] = Integrator(
+        bias.shape, voltage_decay=decay[0], voltage_bias=bias, start_voltage=start_voltage
+    )
     projections += [Dense(source, READOUT, weight[:, columns]) for source, columns in sources.items()]
     return Network(populations, projections, READOUT, classes=task.classes, readout=task.readout, encoder=task.encoder)
 

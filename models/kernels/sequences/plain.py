@@ -40,7 +40,7 @@ def fire(drive: Tensor, dynamics: Dynamics, recurrence: Recurrence | None) -> Te
     state = state._replace(voltage=state.voltage + _fixed(dynamics.start_voltage))
     line = DelayLine(recurrence.delays, drive[:, 0]) if recurrence else None
 
-    trains = []
+    trains: list[Tensor] = []
     for step_drive in drive.unbind(1):
         if recurrence and line:
             step_drive = step_drive + line.arriving() @ recurrence.weight.T
