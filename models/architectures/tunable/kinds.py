@@ -22,7 +22,7 @@ from spikerig.models.neurons import LIF, Graded, Integrator, Neuron
 from spikerig.support.arrays import Array, per_neuron
 
 Kind = TypeVar("Kind", bound=Neuron)
-Leaky = TypeVar("Leaky", LIF, Integrator)
+Leaky = TypeVar("Leaky", bound=LIF | Integrator)
 
 _SHARPNESS = 5.0  # of the surrogate, for a span of 1
 _LEAST_SPAN = 0.1  # as a share of the population's median

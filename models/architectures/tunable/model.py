@@ -84,7 +84,7 @@ class TunedNet(Trainable):
         self._biased = list(bias_units)
         self.biases = nn.ModuleList(_InUnits(_first_bias(floats, name), unit) for name, unit in bias_units.items())
         self.log_sharpness = nn.Parameter(torch.zeros(()))
-        self.register_load_state_dict_post_hook(_forget_grids)
+        self.register_load_state_dict_post_hook(_forget_grids)  # type: ignore[no-untyped-call]
 
     @classmethod
     def of(cls, floats: Network) -> TunedNet:

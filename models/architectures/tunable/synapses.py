@@ -6,6 +6,7 @@ Activity is flat here: its last axis numbers a population's neurons in C order, 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -14,9 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from spikerig.models.ir.delays import Delayed
-from spikerig.models.ir.network import Network
 from spikerig.models.ir.projections import Conv, Dense, OneToOne, Projection, Sparse
 from spikerig.models.kernels.sequences import passes
+from spikerig.models.neurons import Population
 from spikerig.support.arrays import Array, Shape
 
 KINDS = frozenset({Dense, OneToOne, Sparse, Delayed, Conv})
@@ -27,34 +28,86 @@ _MOST_ENTRIES_PER_SYNAPSE = 16
 
 
 class Path(NamedTuple):
-    """The synapses of a projection that share one delay.
-
-    Attributes:
-        source: The name of the population that sends.
-        delay: The number of steps that delivery takes.
-        apply: Turns what the source emits into the target's drive.
-        matrix: Returns the weights as (targets, sources). A convolution has none.
-        senders: A mask of the source's neurons that have a synapse here. None stands for all of them.
-    """
+    """The synapses of a projection that share one `delay`. `apply` turns what `source` emits into a drive."""
 
     source: str
     delay: int
     apply: Callable[[Tensor], Tensor]
-    matrix: Callable[[], Tensor] | None
-    senders: Array | None = None
 
 
-def paths_of(net: Network, projection: Projection, weight: Tensor) -> list[Path]:
-    """Return the paths of a projection of `net`. `weight` takes the place of its weights and their exponent."""
-    source = projection.source
-    if isinstance(projection, Sparse):
-        return _sparse_paths(net, projection, weight)
-    if isinstance(projection, Conv):
-        return [Path(source, projection.delay, partial(_convolve, projection, net[source].shape, weight), None)]
-    if isinstance(projection, OneToOne):
-        flat = weight.expand(net[projection.target].shape).flatten()
-        return [Path(source, projection.delay, flat.mul, flat.diag)]
-    return [Path(source, projection.delay, partial(_multiply, weight), lambda: weight)]
+@dataclass(frozen=True)
+class Synapses:
+    """A `projection` from `source` to `target`, with a `weight` that takes the place of its weights and exponent."""
+
+    projection: Projection
+    source: Population
+    target: Population
+    weight: Tensor
+
+    def paths(self) -> list[Path]:
+        """Return a path for each of the delays."""
+        projection = self.projection
+        if isinstance(projection, Sparse):
+            return self._sparse_paths(projection)
+        apply: Callable[[Tensor], Tensor]
+        if isinstance(projection, Conv):
+            apply = partial(_convolve, projection, self.source.shape, self.weight)
+        elif isinstance(projection, OneToOne):
+            apply = self._for_each_neuron().mul
+        else:
+            apply = partial(_multiply, self.weight)
+        return [Path(projection.source, projection.delay, apply)]
+
+    def matrix(self) -> Tensor | None:
+        """Return the weights as (targets, sources), whatever their delays. A convolution is not laid out so."""
+        projection = self.projection
+        if isinstance(projection, Sparse):
+            return self._as_matrix(projection.pre, projection.post, self.weight)
+        if isinstance(projection, OneToOne):
+            return self._for_each_neuron().diag()
+        return None if isinstance(projection, Conv) else self.weight
+
+    def senders(self) -> tuple[Array, Array]:
+        """Return source neurons and delays, side by side, such that each pair that occurs is among them."""
+        projection = self.projection
+        if isinstance(projection, Sparse):
+            return projection.pre, _delays(projection)
+        return np.arange(self.source.size), np.full(self.source.size, projection.delay)
+
+    def _for_each_neuron(self) -> Tensor:
+        return self.weight.expand(self.target.shape).flatten()
+
+    def _sparse_paths(self, projection: Sparse) -> list[Path]:
+        delays = _delays(projection)
+        distinct_delays = np.unique(delays).tolist()
+        n_entries = len(distinct_delays) * self.source.size * self.target.size
+        uses_matrices = n_entries <= max(_MOST_MATRIX_ENTRIES, _MOST_ENTRIES_PER_SYNAPSE * len(delays))
+
+        paths = []
+        for delay in distinct_delays:
+            chosen = np.flatnonzero(delays == delay)
+            pre = projection.pre[chosen]
+            post = projection.post[chosen]
+            weight = self.weight[chosen]
+            if uses_matrices:
+                apply = partial(_multiply, self._as_matrix(pre, post, weight))
+            else:
+                apply = partial(_sum_by_target, self.target.size, self._indices(pre), self._indices(post), weight)
+            paths.append(Path(projection.source, delay, apply))
+        return paths
+
+    def _as_matrix(self, pre: Array, post: Array, weight: Tensor) -> Tensor:
+        zeros = weight.new_zeros(self.target.size, self.source.size)
+        return zeros.index_put((self._indices(post), self._indices(pre)), weight)
+
+    def _indices(self, neurons: Array) -> Tensor:
+        return torch.tensor(neurons, dtype=torch.long, device=self.weight.device)
+
+
+def _delays(projection: Sparse) -> Array:
+    """Return the number of steps that each synapse takes."""
+    further = projection.delays if isinstance(projection, Delayed) else np.zeros(len(projection.pre), int)
+    return np.asarray(projection.delay + further)
 
 
 def _multiply(matrix: Tensor, x: Tensor) -> Tensor:
@@ -66,33 +119,6 @@ def _convolve(conv: Conv, source_shape: Shape, kernels: Tensor, x: Tensor) -> Te
     pictures = x.reshape(-1, *source_shape)
     sums = nn.functional.conv2d(pictures, kernels, None, conv.stride, conv.padding, conv.dilation, conv.groups)
     return sums.reshape(*x.shape[:-1], -1)
-
-
-def _sparse_paths(net: Network, projection: Sparse, weight: Tensor) -> list[Path]:
-    shape = (net[projection.target].size, net[projection.source].size)
-    extra_delays = projection.delays if isinstance(projection, Delayed) else np.zeros(len(weight), int)
-    distinct_delays = np.unique(extra_delays).tolist()
-    n_entries = len(distinct_delays) * shape[0] * shape[1]
-    uses_matrices = n_entries <= max(_MOST_MATRIX_ENTRIES, _MOST_ENTRIES_PER_SYNAPSE * len(weight))
-
-    paths = []
-    for extra_delay in distinct_delays:
-        chosen = np.flatnonzero(extra_delays == extra_delay)
-        pre = torch.tensor(projection.pre[chosen], dtype=torch.long, device=weight.device)
-        post = torch.tensor(projection.post[chosen], dtype=torch.long, device=weight.device)
-        own_weights = weight[chosen]
-        matrix = partial(_as_matrix, shape, pre, post, own_weights)
-        if uses_matrices:
-            apply = partial(_multiply, matrix())
-        else:
-            apply = partial(_sum_by_target, shape[0], pre, post, own_weights)
-        senders = np.bincount(projection.pre[chosen], minlength=shape[1]) > 0
-        paths.append(Path(projection.source, projection.delay + extra_delay, apply, matrix, senders))
-    return paths
-
-
-def _as_matrix(shape: tuple[int, int], pre: Tensor, post: Tensor, weight: Tensor) -> Tensor:
-    return weight.new_zeros(shape).index_put((post, pre), weight)
 
 
 def _sum_by_target(n_targets: int, pre: Tensor, post: Tensor, weight: Tensor, x: Tensor) -> Tensor:

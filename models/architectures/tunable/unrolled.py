@@ -10,6 +10,7 @@ which is compiled, wherever they fit it. Any other cycle runs step by step.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 
 from spikerig.models.architectures.tunable import kinds, synapses
 from spikerig.models.architectures.tunable.kinds import SpikingLayer, TorchNeurons, with_gradient_factor
-from spikerig.models.architectures.tunable.synapses import Path
+from spikerig.models.architectures.tunable.synapses import Path, Synapses
 from spikerig.models.ir.network import Network
 from spikerig.models.kernels.sequences import passes
 from spikerig.models.kernels.sequences.dynamics import Dynamics, Recurrence
@@ -59,12 +60,12 @@ def run_unrolled(
         biases: Tensors to use in place of some populations' biases, by name.
     """
     like = next(iter(signals.values()))
-    paths: dict[str, list[Path]] = {name: [] for name in net.neurons}
+    incoming: dict[str, list[Synapses]] = {name: [] for name in net.neurons}
     for position, projection in enumerate(net.projections):
         weight = (weights or {}).get(position)
         if weight is None:
             weight = like.new_tensor(projection.weight * 2.0**projection.exponent)
-        paths[projection.target] += synapses.paths_of(net, projection, weight)
+        incoming[projection.target].append(Synapses(projection, net[projection.source], net[projection.target], weight))
 
     activity = dict(signals)
     for component in net.components:
@@ -72,14 +73,14 @@ def run_unrolled(
             continue
         members = {}
         drives = {}
-        inner_paths = {}
+        inner: list[Synapses] = []
         for name in component:
             members[name] = _in_torch(net, name, (biases or {}).get(name), like)
-            inner_paths[name] = [path for path in paths[name] if path.source in component]
-            outer_paths = [path for path in paths[name] if path.source not in component]
+            inner += [each for each in incoming[name] if each.projection.source in component]
+            outer = [each for each in incoming[name] if each.projection.source not in component]
             silence = like.new_zeros(()).expand(len(like), n_steps, net[name].size)
-            drives[name] = _drive(outer_paths, activity, silence)
-        activity |= _run_as_layer(members, drives, inner_paths) or _run_by_steps(members, drives, inner_paths)
+            drives[name] = _drive(outer, activity, silence)
+        activity |= _run_as_layer(members, drives, inner) or _run_by_steps(members, drives, inner)
     return activity
 
 
@@ -91,11 +92,11 @@ def _in_torch(net: Network, name: str, bias: Tensor | None, like: Tensor) -> Tor
     return kind(neurons, bias, net.integer)
 
 
-def _drive(paths: Sequence[Path], activity: Mapping[str, Tensor], silence: Tensor) -> Tensor:
-    """Add up what `paths` deliver at every step. `silence` is zeros in the shape of the result."""
+def _drive(incoming: Sequence[Synapses], activity: Mapping[str, Tensor], silence: Tensor) -> Tensor:
+    """Add up what `incoming` synapses deliver at every step. `silence` is zeros in the shape of the result."""
     n_steps = silence.shape[1]
     parts = []
-    for path in paths:
+    for path in chain.from_iterable(each.paths() for each in incoming):
         part = path.apply(activity[path.source]).expand_as(silence)
         if path.delay:
             n_empty = min(path.delay, n_steps)
@@ -105,11 +106,14 @@ def _drive(paths: Sequence[Path], activity: Mapping[str, Tensor], silence: Tenso
 
 
 def _run_by_steps(
-    members: Mapping[str, TorchNeurons[Any]], drives: Mapping[str, Tensor], inner_paths: Mapping[str, Sequence[Path]]
+    members: Mapping[str, TorchNeurons[Any]], drives: Mapping[str, Tensor], inner: Sequence[Synapses]
 ) -> dict[str, Tensor]:
-    """Run a component one step after another. `drives` come from outside it, and `inner_paths` from within."""
-    if not any(inner_paths.values()):
+    """Run a component one step after another. `drives` come from outside it, and `inner` synapses lie within."""
+    if not inner:
         return {name: neurons.run(drives[name]) for name, neurons in members.items()}
+    inner_paths: dict[str, list[Path]] = {name: [] for name in members}
+    for each in inner:
+        inner_paths[each.projection.target] += each.paths()
     emitted: dict[str, list[Tensor]] = {name: [] for name in members}
     step_drives = zip(*(drives[name].unbind(1) for name in members), strict=True)
     for t, outer_drives in enumerate(step_drives):
@@ -126,7 +130,7 @@ def _run_by_steps(
 
 
 def _run_as_layer(
-    members: Mapping[str, TorchNeurons[Any]], drives: Mapping[str, Tensor], inner_paths: Mapping[str, Sequence[Path]]
+    members: Mapping[str, TorchNeurons[Any]], drives: Mapping[str, Tensor], inner: Sequence[Synapses]
 ) -> dict[str, Tensor] | None:
     """Run a component as one layer of LIF neurons, or return None if it is not one."""
     layers = [layer for neurons in members.values() if (layer := neurons.layer())]
@@ -135,8 +139,8 @@ def _run_as_layer(
     layer = _joined(layers)
     sizes = {name: neurons.neurons.size for name, neurons in members.items()}
     recurrence = None
-    if any(inner_paths.values()):
-        recurrence = _recurrence(sizes, inner_paths, layer.slope)
+    if inner:
+        recurrence = _recurrence(sizes, inner, layer.slope)
         if recurrence is None:
             return None
 
@@ -160,9 +164,7 @@ def _joined(layers: Sequence[SpikingLayer]) -> SpikingLayer:
     return SpikingLayer(Dynamics(**fields), current_bias, torch.cat([layer.slope for layer in layers]))
 
 
-def _recurrence(
-    sizes: Mapping[str, int], inner_paths: Mapping[str, Sequence[Path]], slope: Tensor
-) -> Recurrence | None:
+def _recurrence(sizes: Mapping[str, int], inner: Sequence[Synapses], slope: Tensor) -> Recurrence | None:
     """Lay a cycle's weights out as one matrix. Return None unless each neuron sends with one delay, of at least 1."""
     n_neurons = sum(sizes.values())
     if n_neurons > _MOST_NEURONS_IN_MATRIX:
@@ -171,14 +173,15 @@ def _recurrence(
     places = {name: slice(end - size, end) for (name, size), end in zip(sizes.items(), ends, strict=True)}
     weight = slope.new_zeros(n_neurons, n_neurons)
     delays = np.zeros(n_neurons, np.int64)  # 0 until a synapse from the neuron is found
-    for target, paths in inner_paths.items():
-        for path in paths:
-            senders = np.arange(n_neurons)[places[path.source]]
-            if path.senders is not None:
-                senders = senders[path.senders]
-            if path.matrix is None or not path.delay or not np.isin(delays[senders], (0, path.delay)).all():
-                return None
-            delays[senders] = path.delay
-            weight[places[target], places[path.source]] += path.matrix()
-    own_delays = torch.tensor(np.maximum(delays, 1), device=slope.device)
-    return Recurrence(weight, own_delays, gradient_share=_RECURRENT_GRADIENT_SHARE * slope)
+    for each in inner:
+        sources = places[each.projection.source]
+        senders, own_delays = each.senders()
+        known = delays[sources][senders]
+        delays[sources][senders] = own_delays
+        is_one_delay = ((known == 0) | (known == own_delays)).all() and (delays[sources][senders] == own_delays).all()
+        matrix = each.matrix() if is_one_delay and own_delays.all() else None
+        if matrix is None:
+            return None
+        weight[places[each.projection.target], sources] += matrix
+    for_each_neuron = torch.tensor(np.maximum(delays, 1), device=slope.device)
+    return Recurrence(weight, for_each_neuron, gradient_share=_RECURRENT_GRADIENT_SHARE * slope)
