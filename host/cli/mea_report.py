@@ -5,6 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Annotated
 
+from typer import Option
+
 from spikerig.host.cli import mea_reading
 from spikerig.host.cli.destinations import check_output, destination
 from spikerig.host.cli.options import Json
@@ -17,6 +19,7 @@ def report(
     file: mea_reading.Source,
     out: Annotated[Path, destination("The page to write, such as report.html.")],
     well: mea_reading.Well = None,
+    burst_gap: Annotated[float, Option(help="The longest gap within one network burst, in seconds.")] = 0.1,
     positions: mea_reading.Positions = None,
     time_unit: mea_reading.TimeUnit = None,
     encoding: mea_reading.Encoding = None,
@@ -51,7 +54,7 @@ def report(
 
         from spikerig.host.mea.report.page import overview, write_report
 
-        summary = write_report(recording, out, title, assumptions)
+        summary = write_report(recording, out, title, assumptions, burst_gap)
         output.data = summary | {"out": out}
         output.table(*overview(summary))
         output.say(f"Wrote {out}")

@@ -67,7 +67,7 @@ def find_cells(path: Path, sheet: Sheet, label: str | None, named: Sequence[str]
         _check_header(path, names, body)
     else:
         body = body.loc[:, (body != "").any()]
-        names = [f"column {position + 1}" for position in body.columns]
+        names = [f"column {int(position) + 1}" for position in body.columns]
         remarks.append(
             f"Row {cells.index[top]} was read as data, and the columns are named by their places. "
             "If it is a header, pass --header."
@@ -79,7 +79,7 @@ def find_cells(path: Path, sheet: Sheet, label: str | None, named: Sequence[str]
             body = body.drop(rows, errors="ignore")
     if body.empty:
         raise InputError(f"{path} has no rows below its header.")
-    short_rows = body.index[sheet.widths[body.index] <= body.columns[-1]]
+    short_rows = body.index[sheet.widths[body.index] <= int(body.columns[-1])]
     if len(short_rows):
         remarks.append(f"{_listed(short_rows)} short of cells. The last ones count as missing: check that this is so.")
     return Cells(body.set_axis(names, axis=1), remarks)

@@ -61,9 +61,9 @@ def _find_order(parts: pd.DataFrame, where: str) -> str:
         return "dmy" if n_day_first >= n_month_first else "mdy"
     is_doubtful = (first != second) & (parts[1] != ".")
     if is_doubtful.any():
-        row = is_doubtful.idxmax()
+        doubtful = parts[is_doubtful].iloc[0]
         raise InputError(
-            f"{where}, row {row}: in {''.join(parts.loc[row])}, the day or the month could come first. "
+            f"{where}, row {doubtful.name}: in {''.join(doubtful)}, the day or the month could come first. "
             "Pass --dates dmy or --dates mdy."
         )
     return "dmy"

@@ -153,7 +153,7 @@ class EchoStateRegressor(RegressorMixin, _Readout):
             raise InputError("Each target must be a finite number or a vector of them, with NaN where there is none.")
         self.target_shape_ = targets.shape[1:]
         wanted = targets.astype(np.float64).reshape(len(targets), -1)
-        is_known = _checked_known(~np.isnan(wanted).any(axis=1))
+        is_known = _checked_known(np.asarray(~np.isnan(wanted).any(axis=1)))
         self._solve(
             (inputs[is_known[cases]], wanted[cases][is_known[cases]]) for cases, inputs in self._readout_inputs(samples)
         )

@@ -52,7 +52,7 @@ class Extractor(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
     segments: int
     target: Any
 
-    def transform(self, X: ArrayLike) -> Array:
+    def transform(self, X: ArrayLike | Clips) -> Array:
         """Return a row of features for each row or sequence of `X`.
 
         A sequence's features are each neuron's mean activity in the first segment, then in the second, and so on.
@@ -76,7 +76,7 @@ class Extractor(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         by_sample = {sample: self.step_features(activity) for sample, _, activity in self.responses(clips)}
         return stacked([by_sample[sample] for sample in range(len(clips))])
 
-    def checked(self, X: ArrayLike) -> Array | Clips:
+    def checked(self, X: ArrayLike | Clips) -> Array | Clips:
         """Return `X` as rows or as clips, once it is known to be of the kind that was fitted."""
         check_is_fitted(self)
         if are_sequences(X) != self.takes_sequences_:

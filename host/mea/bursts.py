@@ -22,8 +22,9 @@ from spikerig.targets.mea.recordings import SpikeRecording
 
 BIN_S = 0.01
 LEAST_CHANNELS = 4  # at the peak of a network spike
-MERGE_S = 0.1  # network spikes with no more than this between them are one burst
+GAP_S = 0.1  # by default, network spikes with no more than this between them are one burst
 MAX_DAYS = 7
+_MAX_GAP_S = 60
 _CHANCE = 1e-5  # that independent channels reach the threshold in a bin: at most once in 17 minutes, on average
 _BLOCK_BINS = 3000  # the background is measured anew in each 30 s, since it drifts
 _WINDOW_BINS = 20  # it is the median of the means over 200 ms, which bursts hardly raise
@@ -50,8 +51,13 @@ class NetworkBursts:
     network_spikes: Array
 
 
-def find_bursts(recording: SpikeRecording) -> NetworkBursts:
-    """Find the network bursts in a `recording` of one culture. For a plate, give each `well` by itself."""
+def find_bursts(recording: SpikeRecording, gap_s: float = GAP_S) -> NetworkBursts:
+    """Find the network bursts in a `recording` of one culture. For a plate, give each `well` by itself.
+
+    Network spikes with up to `gap_s` seconds between them are one burst.
+    """
+    if not 0 <= gap_s <= _MAX_GAP_S:
+        raise InputError(f"--burst-gap takes 0 to {_MAX_GAP_S} seconds, not {gap_s:g}.")
     edges, active = active_channels(recording)
     floor, threshold = _floor_and_threshold(active, _is_heard(recording, edges))
 
@@ -62,7 +68,7 @@ def find_bursts(recording: SpikeRecording) -> NetworkBursts:
     runs = np.column_stack([first_bins, end_bins])[is_network_spike]
     peak_bins = np.array([first + np.argmax(active[first:end]) for first, end in runs], int)
 
-    merge_bins = round(MERGE_S / BIN_S)
+    merge_bins = round(gap_s / BIN_S)
     merged = Intervals(runs + np.array([0, merge_bins]))  # lengthened, so that near runs touch
     first_bins = merged.starts.astype(int)
     end_bins = merged.stops.astype(int) - merge_bins

@@ -62,6 +62,29 @@ def test_each_format_gives_the_same_spikes_in_order(tmp_path, write, span):
     assert listed(recording.well("b2")) == [SPIKES[0], *SPIKES[2:]]
 
 
+def test_an_mcs_file_with_only_cutouts_gives_their_times_and_their_channels_labels(tmp_path):
+    with h5py.File(path := mcs(tmp_path, kinds=()), "r+") as file:
+        stream = file.create_group("Data/Recording_0/SegmentStream/Stream_0")
+        stream.attrs["DataSubType"] = np.bytes_("Spike")
+        fields = [("SegmentID", "i4"), ("Label", "S8"), ("SourceChannelIDs", "S8")]
+        stream["InfoSegment"] = np.array([(1, "", "5"), (0, "", "8"), (2, "", "6")], fields)
+        sources = [(5, "E5"), (6, "E6"), (8, "E8")]
+        stream["SourceInfoChannel"] = np.array(sources, [("ChannelID", "i4"), ("Label", "S8")])
+        stream.update(SegmentData_ts_0=[[100_000, 700_000]], SegmentData_ts_1=[[200_000]])
+    recording = read_spikes(path)
+    assert listed(recording) == [(0.1, "E8"), (0.2, "E5"), (0.7, "E8")]
+    assert recording.rates.tolist() == [0.2, 0.1, 0]
+
+
+@pytest.mark.skipif(not PUBLIC.is_dir(), reason="the public recordings are not at hand")
+def test_the_cutouts_of_a_public_mcs_file_give_the_same_spikes_as_its_time_stamps(tmp_path):
+    (whole,) = PUBLIC.glob("mcs/*.h5")
+    (path := tmp_path / "cutouts.h5").write_bytes(whole.read_bytes())
+    with h5py.File(path, "r+") as file:
+        del file["Data/Recording_0/TimeStampStream"]
+    assert listed(read_spikes(path)) == listed(read_spikes(whole))
+
+
 def test_units_written_by_pynwb_keep_their_ids_and_a_silent_one_counts(tmp_path):
     import pynwb
 

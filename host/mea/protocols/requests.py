@@ -43,7 +43,7 @@ def as_trains(answer: object) -> list[Train]:
     """
     if answer is None:
         return []
-    trains = list(answer) if isinstance(answer, list | tuple) else [answer]
+    trains: list[Any] = list(answer) if isinstance(answer, list | tuple) else [answer]
     if not all(isinstance(train, Train) and isinstance(train.pulse, Pulse) for train in trains):
         raise InputError(
             f"The loop's function returned {reprlib.repr(answer)}. "

@@ -29,6 +29,7 @@ MAX_TICKS = 300_000  # a raster of more spikes shows their density
 MAX_LABELS = 12  # of marks, that get a row
 _GREY = "#e2e6ec"
 _FONT = 9  # points
+_FEW_TICKS = 10_000  # up to which they are drawn wider
 _TIME_BINS = 800
 _MAX_DENSITY_ROWS = 256
 _CHUNK_SPIKES = 2**20
@@ -52,7 +53,8 @@ def raster(recording: SpikeRecording, span: Span | None = None, bursts: Interval
     if len(times) > MAX_TICKS:
         _draw_density(raster_axes, times, channels, n_rows, span)
     else:
-        marker = {"markersize": np.clip(_RASTER_HEIGHT_POINTS / n_rows, 0.5, 12), "markeredgewidth": 0.4}
+        width = 0.4 if len(times) > _FEW_TICKS else 0.8
+        marker = {"markersize": np.clip(_RASTER_HEIGHT_POINTS / n_rows, 0.5, 12), "markeredgewidth": width}
         raster_axes.plot(times, channels, "|", color=INK, rasterized=True, **marker)
     labelled = range(0, len(recording.names), math.ceil(n_rows / _MAX_CHANNEL_LABELS))
     raster_axes.set_yticks(labelled, [_label(recording.names[channel]) for channel in labelled], parse_math=False)
@@ -112,8 +114,8 @@ def rate_map(recording: SpikeRecording, rates: Array, places: Array) -> Figure:
     width, height = np.ptp(places, axis=0) + 2 * side
     figure, (axes,) = new_figure(1, 1, height=float(np.clip(7 * height / width, 2.5, 4.8)))
 
-    def squares(is_chosen: Array, **style: Any) -> Any:
-        shapes = [Rectangle((x - side / 2, y - side / 2), side, side) for x, y in places[is_chosen]]
+    def squares(chosen: Array, **style: Any) -> Any:
+        shapes = [Rectangle((x - side / 2, y - side / 2), side, side) for x, y in places[chosen]]
         return axes.add_collection(PatchCollection(shapes, rasterized=len(places) > _MAX_NAMED_ON_MAP, **style))
 
     fires = rates > 0
@@ -121,7 +123,8 @@ def rate_map(recording: SpikeRecording, rates: Array, places: Array) -> Figure:
     highest = rates[fires].max() if fires.any() else 1.0
     lowest = np.clip(rates[fires].min(initial=highest), highest / 10**_RATE_DECADES, highest / 10)
     norm = LogNorm(lowest, highest, clip=True)
-    coloured = squares(fires, array=rates[fires], cmap=colormaps["viridis"], norm=norm, linewidth=0)
+    fastest_last = np.flatnonzero(fires)[np.argsort(rates[fires])]
+    coloured = squares(fastest_last, array=rates[fastest_last], cmap=colormaps["viridis"], norm=norm, linewidth=0)
     bar = figure.colorbar(coloured, ax=axes, shrink=0.8, format=FuncFormatter(lambda rate, _: f"{rate:g}"))
     bar.set_label("Hz")
     bar.ax.tick_params(labelsize=_FONT)
@@ -160,11 +163,15 @@ def _name_wells(axes: Any, recording: SpikeRecording, places: Array, side: float
 def bursts(recording: SpikeRecording, cultures: Sequence[Culture]) -> Figure:
     """Plot when the bursts came: for one culture with the channels at each one's peak, for a plate in a row a well."""
     if len(cultures) > 1:
-        return _event_rows(recording, {str(culture.well): culture.bursts.starts for culture in cultures}, INK)
+        figure = _event_rows(recording, {str(culture.well): culture.bursts.starts for culture in cultures}, INK)
+        for row, culture in enumerate(cultures):
+            bars = np.column_stack([culture.bursts.starts, culture.bursts.stops - culture.bursts.starts])
+            figure.axes[0].broken_barh(bars.tolist(), (row - 0.3, 0.6), color=PALE, linewidth=0, rasterized=True)
+        return figure
     figure, (axes,) = _time_figure(1, height=1.9)
     found = cultures[0].bursts
     axes.vlines(found.starts, 0, found.peak_channels, color=INK, linewidth=0.8, rasterized=True)
-    axes.set(xlim=_whole_span(recording), ylim=(0, None), ylabel="Channels at the peak")
+    axes.set(xlim=_whole_span(recording), ylim=(0, None), ylabel="Peak channels")
     return figure
 
 

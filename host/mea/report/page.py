@@ -22,20 +22,31 @@ from spikerig.targets.mea.dose import Span
 from spikerig.targets.mea.intervals import Intervals
 from spikerig.targets.mea.recordings import SpikeRecording
 
-_CLOSE_UP_S = 4.0
+_MARGIN_S = 1.0  # on either side of the largest burst, in its figure
 _MARKS_LISTED = 50
 _MAX_CELL_LENGTH = 200  # characters
 
 
 def write_report(
-    recording: SpikeRecording, path: str | os.PathLike[str], title: str = "Recording", notes: Sequence[str] = ()
+    recording: SpikeRecording,
+    path: str | os.PathLike[str],
+    title: str = "Recording",
+    notes: Sequence[str] = (),
+    burst_gap_s: float = bursts.GAP_S,
 ) -> dict[str, Any]:
-    """Write the report on a `recording` to `path`, and return its numbers. `notes` are shown at the top.
+    """Write the report on a `recording` to `path`, and return its numbers.
+
+    Args:
+        recording: What `read_spikes` returned.
+        path: The page to write.
+        title: Its heading.
+        notes: Sentences to show at its top.
+        burst_gap_s: The longest gap within one network burst.
 
     Example:
         >>> write_report(read_spikes("experiment.jsonl"), "report.html")["blind"]["seconds"]
     """
-    analysis = analyse(recording)
+    analysis = analyse(recording, burst_gap_s)
     with warnings.catch_warnings():
         # A name in a script that the figures' font lacks is still whole in the page's tables.
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
@@ -80,6 +91,8 @@ def _activity(analysis: Analysis) -> list[Section]:
     rates = np.array([channel["rate_hz"] for channel in analysis.summary["by_channel"]])
     places, origin = figures.layout(recording)
     map_text = f"{origin} Rates count only the time that was observed and not blind. Grey channels were silent."
+    if len(np.unique(places, axis=0)) < len(places):
+        map_text += " Where channels share a place, the fastest is shown."
     if recording.stimuli:
         map_text += " Those with an outline were stimulated."
     return [
@@ -116,7 +129,7 @@ def _bursts(analysis: Analysis) -> list[Section]:
     text = (
         f"In a burst, at least {bursts.LEAST_CHANNELS} channels fire within {bursts.BIN_S * 1000:g} ms, and more than "
         f"the background explains. Its peak is the most that do. "
-        f"Gaps of up to {bursts.MERGE_S * 1000:g} ms are bridged."
+        f"Gaps of up to {analysis.summary['burst_gap_s']:g} s are bridged, and --burst-gap changes that."
     )
     if recording.stimuli:
         n_evoked = sum(culture["bursts_after_a_pulse"] for culture in analysis.summary["cultures"])
@@ -126,9 +139,11 @@ def _bursts(analysis: Analysis) -> list[Section]:
     if not len(found.starts):
         return [Section("Network bursts", text, Table(header, rows))]
 
-    largest_start = found.starts[np.argmax(found.spikes)]
-    start = max(largest_start - _CLOSE_UP_S / 4, recording.start)
-    span = Span(start, min(start + _CLOSE_UP_S, recording.end))
+    largest = np.argmax(found.spikes)
+    largest_start = found.starts[largest]
+    span = Span(max(largest_start - _MARGIN_S, recording.start), min(found.stops[largest] + _MARGIN_S, recording.end))
+    if span.stop <= span.start:  # the whole recording is one instant
+        span = Span(largest_start, found.stops[largest])
     shaded = Intervals(np.column_stack([found.starts, found.stops]))
     close_up = figures.raster(recording.well(culture.well) if culture.well else recording, span, shaded)
     where = f" in well {culture.well}" if culture.well else ""

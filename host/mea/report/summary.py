@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from spikerig.host.mea import responses
-from spikerig.host.mea.bursts import NetworkBursts, find_bursts
+from spikerig.host.mea.bursts import GAP_S, NetworkBursts, find_bursts
 from spikerig.support.arrays import Array
 from spikerig.targets.mea.intervals import Intervals
 from spikerig.targets.mea.recordings import ACTIVE_HZ, SpikeRecording, well_of
@@ -46,12 +46,12 @@ class Analysis:
     summary: dict[str, Any]
 
 
-def analyse(recording: SpikeRecording) -> Analysis:
+def analyse(recording: SpikeRecording, burst_gap_s: float = GAP_S) -> Analysis:
     """Find a recording's rates, bursts, responses, blind time and doses, and count its marks."""
     onsets = np.unique([stimulus.time for stimulus in recording.stimuli])
     is_plate = all(map(well_of, recording.names))
-    cultures = [_culture(well, recording.well(well)) for well in recording.wells] if is_plate else []
-    cultures = cultures or [_culture(None, recording)]
+    cultures = [_culture(well, recording.well(well), burst_gap_s) for well in recording.wells] if is_plate else []
+    cultures = cultures or [_culture(None, recording, burst_gap_s)]
 
     by_site = responses.onsets_by_site(recording.stimuli)
     shown = dict(list(by_site.items())[:MAX_SITES])
@@ -60,6 +60,7 @@ def analyse(recording: SpikeRecording) -> Analysis:
     histograms = dict(zip(shown, responses.histograms(recording, list(shown.values())), strict=True))
 
     summary = counts_and_rates(recording) | {
+        "burst_gap_s": burst_gap_s,
         "cultures": [culture.summary for culture in cultures],
         "sites": len(by_site),
         "histogram_edges_s": responses.EDGES_S.tolist(),
@@ -101,8 +102,8 @@ def counts_and_rates(recording: SpikeRecording) -> dict[str, Any]:
     }
 
 
-def _culture(well: str | None, recording: SpikeRecording) -> Culture:
-    bursts = find_bursts(recording)
+def _culture(well: str | None, recording: SpikeRecording, burst_gap_s: float) -> Culture:
+    bursts = find_bursts(recording, burst_gap_s)
     activity = counts_and_rates(recording)
     # Blind time is not taken off, since a burst is far longer than a blank, and shows on either side of it.
     recorded_s = Intervals(np.concatenate(recording.observed)).seconds if recording.observed else recording.duration

@@ -154,7 +154,8 @@ def _unit_positions(sorting: Any, analyzer: Any) -> Array | None:
 def _seconds(quantity: Any) -> Array:
     """Return a quantity of time in seconds. It is widened first, since it may be in float32 or whole numbers."""
     seconds_per_unit = float(quantity.units.rescale("s").magnitude)
-    return np.asarray(quantity.magnitude, float) * seconds_per_unit
+    magnitude: Array = np.asarray(quantity.magnitude, float)
+    return magnitude * seconds_per_unit
 
 
 def _is_a(source: object, module: str, class_name: str) -> bool:
