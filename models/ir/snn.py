@@ -143,7 +143,7 @@ def _serialise(net: NetworkFields, notes: dict[str, str]) -> bytes:
         name: _to_entry(population, f"populations/{name}", tensors) for name, population in net.populations.items()
     }
     projections = [_to_entry(projection, f"projections/{i}", tensors) for i, projection in enumerate(net.projections)]
-    header = {
+    header: dict[str, Any] = {
         "version": format_version(net),
         "integer": net.integer,
         "output": net.output,

@@ -46,14 +46,16 @@ class Units(NamedTuple):
 
 
 def _of_lif(lif: LIF) -> Units:
+    parameters: dict[str, Any] = lif.parameters
     if lif.reset_delay:
-        return Units(**lif.parameters, reset=Reset.SUBTRACT_LATE, wait_after_spike=1)
+        return Units(**parameters, reset=Reset.SUBTRACT_LATE, wait_after_spike=1)
     reset = Reset.SUBTRACT if lif.reset == "subtract" else Reset.TO_VALUE
-    return Units(**lif.parameters, reset=reset, wait_after_spike=lif.refractory)
+    return Units(**parameters, reset=reset, wait_after_spike=lif.refractory)
 
 
 def _of_integrator(integrator: Integrator) -> Units:
-    return Units(**integrator.parameters)
+    parameters: dict[str, Any] = integrator.parameters
+    return Units(**parameters)
 
 
 def _of_graded(graded: Graded) -> Units:

@@ -118,7 +118,7 @@ def _blocks(by_source: Array) -> Array:
     """Turn a matrix of (sources, targets) into unsigned bytes of (blocks, sources, targets in a block)."""
     n_sources, n_targets = by_source.shape
     padded = np.pad(by_source, [(0, 0), (0, whole_blocks(n_targets) - n_targets)])
-    blocks = padded.reshape(n_sources, -1, BLOCK).swapaxes(0, 1)
+    blocks: Array = padded.reshape(n_sources, -1, BLOCK).swapaxes(0, 1)
     return (blocks + _BYTE_OFFSET).astype(np.uint8)
 
 
