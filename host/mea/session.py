@@ -67,5 +67,5 @@ class Session:
             try:
                 yield log
             except LimitError as error:
-                log.write("disarmed", time=rig.clock.now(), reason=str(error))
+                log.write_disarmed(rig.clock.now(), str(error))
                 raise

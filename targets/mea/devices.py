@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple, Self, TypeAlias, final
 
@@ -124,6 +124,23 @@ class Stimulator(ABC):
     def profile(self) -> Profile:
         """The wiring and the limits."""
         return self._profile
+
+    @property
+    def is_armed(self) -> bool:
+        """Whether it may stimulate."""
+        return self._journal is not None
+
+    @final
+    def excess(self) -> dict[int, float]:
+        """Return the number of each channel's pulses that still count against the limit on dose."""
+        return self._dose.excess(self._clock.now())
+
+    @final
+    def add_earlier_excess(self, excess: Mapping[int, float], seconds_ago: float) -> None:
+        """Count the `excess` of an earlier connection to this device. That can only make the limit stricter."""
+        if not all(0 <= pulses < math.inf for pulses in excess.values()):
+            raise InputError("An excess is a number of pulses, from 0 up.")
+        self._dose.add_excess(excess, self._clock.now() - seconds_ago)
 
     @final
     def approve(self, train: Train) -> Train:

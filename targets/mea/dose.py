@@ -11,6 +11,7 @@ import bisect
 import copy
 import math
 from collections import deque
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from spikerig.targets.mea.pulses import Train
@@ -118,6 +119,17 @@ class Dose:
         for channel in train.channels:
             self._drained_at[channel] = self._drained_after(train, start, channel)
         self._coming_spans = sorted(self._coming_spans + blanked(train, start, self._profile.blank_s + lag))
+
+    def excess(self, time: float) -> dict[int, float]:
+        """Return each channel's excess at `time`, in pulses."""
+        sustained_hz = self._profile.limits.sustained_hz
+        return {channel: max(drained_at - time, 0) * sustained_hz for channel, drained_at in self._drained_at.items()}
+
+    def add_excess(self, excess: Mapping[int, float], time: float) -> None:
+        """Count the `excess` that some channels had at `time`, from pulses that were given before these."""
+        for channel in excess.keys() & self._drained_at.keys():
+            drain_s = excess[channel] / self._profile.limits.sustained_hz
+            self._drained_at[channel] = max(self._drained_at[channel], time) + drain_s
 
     def _count_spans_before(self, start: float) -> None:
         """Count the spans that come before those of any train from the time `start` on."""

@@ -74,6 +74,11 @@ class Log:
         """Note that the trains which were playing at `time` were cut short."""
         self.write_after_failure("stopped", time=time)
 
+    def write_disarmed(self, time: float, reason: str) -> None:
+        """Note why the rig was disarmed at `time`. Only the first reason is kept, since the others follow from it."""
+        if not self.counts["disarmed"]:
+            self.write_after_failure("disarmed", time=time, reason=reason)
+
     def write_after_failure(self, kind: str, **fields: Any) -> None:
         """Append a record if that is still possible, so that a full disk or a closed log does not hide the failure."""
         with suppress(OSError, ValueError):

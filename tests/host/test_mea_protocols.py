@@ -5,6 +5,7 @@ import json
 import re
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from spikerig.host.mea.protocols import (
     Train,
     UnsafeError,
     compare,
+    doses,
     functions,
     open_bench,
     replay,
@@ -27,6 +29,7 @@ from spikerig.host.mea.protocols.audit import FunctionError
 from spikerig.targets.mea.emulator import EmulatedRecorder
 from spikerig.targets.mea.log import Log, read_log
 from spikerig.targets.mea.rig import open_rig
+from spikerig.targets.mea.rigfile import RigFile, read_rig
 
 ROOT = Path(__file__).parents[2]
 PULSE = Pulse(-2, "uA", 200)
@@ -180,6 +183,7 @@ def test_trains_without_a_break_do_not_hide_a_lost_recorder(monkeypatch, deliver
         (lambda bench: bench.train(0, count=5), "needs a positive rate"),
         (lambda bench: bench.train(0, count=5, hz=500), "over the limit of 200 Hz"),
         (lambda bench: bench.train(0, count=0), "whole number"),
+        (lambda bench: bench.train(0, pulse=-2), "A pulse is written as"),
         (lambda bench: bench.wait(-1), "negative"),
         (lambda bench: bench.wait(np.inf), "finite"),
         (lambda bench: bench.read(0, 0.1), "rig's clock"),
@@ -310,6 +314,7 @@ def test_a_faulty_function_stops_stimulation_even_if_the_protocol_goes_on(bench,
     assert [train["channels"] for train in records("train")] == [[0]]
     assert len(records("stopped")) == 1
     assert_disarmed(bench)
+    assert len(records("disarmed")) == 1
 
 
 def test_a_function_cannot_play_around_the_loop(bench):
@@ -345,6 +350,64 @@ def test_a_function_that_latches_meets_the_limit_on_dose():
     with pytest.raises(LimitError, match="dose"), open_bench("dead-culture", "log") as bench:
         bench.loop(lambda tick: tick.train(0), 10, tick=0.005)
     assert 300 < len(records("train")) < 340
+
+
+def test_a_limit_that_the_protocol_catches_is_in_its_log_and_its_report(cli):
+    with open_bench("dead-culture", "log") as bench, contextlib.suppress(LimitError):
+        bench.play(bench.train(0, count=400, hz=200))
+    assert "limit on its dose" in records("disarmed")[0]["reason"]
+    assert cli("mea", "report", "log", "--out", "log.html").code == 0
+    assert "limit on its dose" in Path("log.html").read_text()
+
+
+@pytest.mark.parametrize(("pause_s", "is_refused"), [(0, True), (15, False)])
+def test_a_new_bench_on_the_same_hardware_does_not_clear_the_dose(monkeypatch, pause_s, is_refused):
+    rig = read_rig("dead-culture")
+    monkeypatch.setattr(RigFile, "has_hardware", True)
+    monkeypatch.setattr(RigFile, "can_simulate_time", True)
+    monkeypatch.setattr(doses, "_leftovers", {})
+    monkeypatch.setattr(doses, "time", SimpleNamespace(monotonic=lambda: 0))
+    with open_bench(rig, "first", arm=True) as bench:
+        tetanus = bench.train(0, count=300, hz=200)
+        bench.play(tetanus)
+
+    doses.time.monotonic = lambda: pause_s
+    with open_bench(rig, "second", arm=True) as bench, contextlib.suppress(LimitError):
+        bench.play(bench.train(1))
+        bench.play(tetanus)
+    assert [played.train.channels for played in bench.played] == ([(1,)] if is_refused else [(1,), (0,)])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_reckless_protocol_that_ignores_every_refusal_keeps_every_limit(monkeypatch, seed):
+    given = []  # the time, the electrode and the charge of each pulse
+    monkeypatch.setattr(
+        EmulatedRecorder,
+        "_receive_pulse",
+        lambda _, onset, electrodes, charge: given.extend((onset, electrode, charge) for electrode in electrodes),
+    )
+    random = np.random.default_rng(seed)
+
+    def any_train():
+        channels = tuple(random.choice([0, 1, 9], random.integers(1, 3), p=[0.6, 0.35, 0.05]))
+        pulse = Pulse(random.choice([-1, -2, -3, -3.01, 2]), "uA", random.choice([200, 500, 1000, 1020]))
+        return Train(channels, pulse, int(random.choice([1, 1, 5, 40])), random.choice([4980, 5000, 10_000]))
+
+    with open_bench("dead-culture", "log") as bench:
+        for _ in range(3000):
+            with contextlib.suppress(UnsafeError):
+                bench.play(any_train(), at=bench.now + random.choice([-0.05, 0, 0.001, 0.02]))
+    assert len(given) > 300
+    assert records("disarmed")
+
+    times, electrodes, charges = np.transpose(given)
+    assert charges.max() <= 0.4e6 * np.pi * 15e-4**2  # in nC: platinum's limit, on a disc of 30 um
+    for electrode in np.unique(electrodes):
+        onsets = np.sort(times[electrodes == electrode])
+        assert np.diff(onsets).min() >= 1 / 200 - 1e-9
+        n_pulses = np.arange(len(onsets)) - np.arange(len(onsets))[:, None] + 1  # from each pulse to each later one
+        assert np.triu(n_pulses - 20 * (onsets - onsets[:, None])).max() <= 300 + 1e-6
+    assert replay("log")["matches"]
 
 
 def test_compare_gives_the_intervals_of_the_textbook():

@@ -11,17 +11,18 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from spikerig.host.mea.loop import Tally, check_timing, play_unless_late, run_ticks, stopping_on_failure
 from spikerig.host.mea.protocols import functions
+from spikerig.host.mea.protocols.doses import carrying_dose
 from spikerig.host.mea.protocols.requests import as_plain, as_trains, describe_trains, make_mark, make_train
 from spikerig.host.mea.protocols.windows import History, Tick, Window
 from spikerig.host.mea.session import Session
-from spikerig.support.errors import InputError
+from spikerig.support.errors import InputError, TargetError
 from spikerig.support.notices import notify
 from spikerig.targets.mea.devices import Events
 from spikerig.targets.mea.log import Log
@@ -177,10 +178,8 @@ class Bench:
         caller = functions.Caller(function, patience_s)
 
         def call_function(index: int, due: float, spikes: Events, tally: Tally) -> None:
-            heard = {
-                "times": spikes.times.tolist(),
-                "electrodes": spikes.electrodes.tolist(),
-            }  # before it can edit them
+            # These are copies, since the function may edit its tick.
+            heard = {"times": spikes.times.tolist(), "electrodes": spikes.electrodes.tolist()}
             tick = Tick.of(loop, index, spikes, len(self.electrodes))
             asked = as_trains(caller.call(tick))
             trains = self._approve_together(asked)
@@ -245,11 +244,19 @@ class Bench:
             )
         try:
             yield
-        except InputError:
+        except InputError as error:
+            if not self._rig.stimulator.is_armed:
+                self._disarm(error)
             raise
-        except BaseException:
-            with stopping_on_failure(self._rig):
-                raise
+        except BaseException as error:
+            self._disarm(error)
+            raise
+
+    def _disarm(self, failure: BaseException) -> None:
+        """Stop the stimulator because of a `failure`, and say so in the log."""
+        with suppress(TargetError):  # the first failure is the one to report
+            self._rig.stimulator.stop()
+        self._log.write_disarmed(self.now, str(failure) if isinstance(failure, LimitError) else repr(failure))
 
     def _finish(self) -> None:
         """Let the last train end, and end the log with what a replay must find in it."""
@@ -293,16 +300,13 @@ def open_bench(
         raise UnsafeError("This would stimulate through real hardware. Run `mea check` first, then pass arm=True.")
     protocol = {"name": str(name), "settings": as_plain(settings or {}, "The settings")}
     session = Session(file, Path(log), arm, real_time, seed)
-    with session.open() as opened, session.armed(opened, protocol=protocol) as opened_log:
+    with session.open() as opened, carrying_dose(opened), session.armed(opened, protocol=protocol) as opened_log:
         bench = Bench(opened, opened_log)
         try:
-            with stopping_on_failure(opened):
-                yield bench
-                bench._finish()
-        except LimitError:  # the session logs it
-            raise
+            yield bench
+            bench._finish()
         except BaseException as error:
-            opened_log.write_after_failure("disarmed", time=bench.now, reason=repr(error))
+            bench._disarm(error)
             raise
         finally:
             bench._thread = None

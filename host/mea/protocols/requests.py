@@ -28,6 +28,8 @@ def make_train(channels: int | Iterable[int], pulse: Pulse, count: int, hz: floa
         raise InputError(f"A train goes to the numbers of the stimulator's channels, not to {reprlib.repr(channels)}.")
     if not _is_integer(count):
         raise InputError(f"A train has a whole number of pulses, not {count!r}.")
+    if not isinstance(pulse, Pulse):
+        raise InputError(f'A pulse is written as in Pulse(-2, "uA", width_us=200), not as {reprlib.repr(pulse)}.')
     numbers = tuple(int(channel) for channel in listed)
     if count <= 1:
         return Train(numbers, pulse, int(count))

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from spikerig.support.arrays import Array
+from spikerig.support.notices import notify
 from spikerig.targets.mea.dose import EARLY_S, Span, blanked
 from spikerig.targets.mea.intervals import Intervals
 from spikerig.targets.mea.log import Record, read_log, reading
@@ -76,6 +77,8 @@ class _Gatherer:
                 self._add_train(record)
             case "stopped":  # the pulses that were still to come were never given
                 self._onsets = [onset for onset in self._onsets if onset.time <= record["time"]]
+            case "disarmed":
+                notify(f"The rig was disarmed at {record['time']:,.2f} s. The reason was: {record['reason']}")
             case "mark":
                 self._marks.append(Mark(float(record["time"]), str(record["label"]), dict(record["values"])))
             case "trial":
