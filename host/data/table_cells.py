@@ -180,7 +180,8 @@ def _rows_without_data(body: pd.DataFrame, names: list[str] | None) -> dict[str,
         found["a repeat of the header"] = suspects.index[(suspects == names).all(axis=1)]
         units = body.iloc[0][_measured_columns(body.iloc[1:HEAD_ROWS])]
         units = units[~are_missing(units)]
-        if len(units) > 1 and not units.str.contains(r"^\W*\d").any():
+        has_only_dashes = are_missing(body.iloc[0]).all() and (body.iloc[0] == "-").any()
+        if has_only_dashes or (len(units) > 1 and not units.str.contains(r"^\W*\d").any()):
             found["the columns' units"] = body.index[:1]
 
     end = len(body)

@@ -51,6 +51,7 @@ def read(tmp_path):
         (MIXED.partition("\n")[2], {}, "Row 1 was read as data"),
         ("A title\n" + MIXED.partition("\n")[2], {}, "starts in row 2"),
         (MIXED.replace("kind\n", "kind\nmm,,date,,\n"), {}, "Row 2 was passed over, as the columns' units"),
+        (MIXED.replace("kind\n", "kind\n-,,,,\n"), {}, "Row 2 was passed over, as the columns' units"),
         (MIXED.replace("4,,", "size,ok,seen,site,kind\n4,,"), {}, "Row 5 was passed over, as a repeat"),
         (MIXED + "Total,,,,\n", {}, "Row 7 was passed over"),
         (MIXED + "Source: ours\n", {}, "Row 7 was passed over, as notes"),

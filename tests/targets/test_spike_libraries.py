@@ -71,6 +71,20 @@ def test_a_phy_folder_loses_its_noise_but_not_its_unlabelled_clusters(tmp_path):
         assert trains(read_spikes(tmp_path)) == {"7": [0.1, 0.4], "9": [0.3]}
 
 
+def test_a_neuroexplorer_unit_is_not_counted_again_with_its_waveforms(tmp_path):
+    from neo.rawio.neuroexplorerrawio import EntityHeader, GlobalHeader
+
+    header = np.zeros(1, GlobalHeader)
+    header[["signature", "version", "freq", "tend", "nvar"]] = (b"NEX1", 104, 1000, 2000, 2)
+    variables = np.zeros(2, EntityHeader)
+    start = 544 + variables.nbytes
+    variables[["type", "name", "offset", "n"]] = [(0, b"sig1a", start, 2), (3, b"sig1a_wf", start, 2)]
+    ticks = np.array([250, 1500], "<i4")
+    (path := tmp_path / "a.nex").write_bytes(header.tobytes().ljust(544, b"\0") + variables.tobytes() + ticks.tobytes())
+    with pytest.warns(Notice, match="repeat units"):
+        assert trains(read_spikes(path)) == {"sig1a": [0.25, 1.5]}
+
+
 def voltages():
     """Unsigned samples of 4 channels, with noise of up to 10 and the `PLANTED` spikes."""
     samples = np.random.default_rng(0).uniform(-10, 10, (12_800, 4)) + 2048
@@ -150,7 +164,7 @@ def test_a_file_that_a_library_cannot_read_is_refused_with_the_reason(tmp_path, 
         read_spikes(path)
 
 
-@pytest.mark.parametrize(("name", "rate", "n_spikes"), [("phy", 25_000, 314), ("kilosort", 30_000, 58_544)])
+@pytest.mark.parametrize(("name", "rate", "n_spikes"), [("phy", 25_000, 314), ("kilosort", 40_000, 510_863)])
 def test_public_phy_folders_give_every_spike_of_their_arrays(name, rate, n_spikes):
     folder = public(name)
     samples = np.load(folder / "spike_times.npy").ravel()
@@ -160,15 +174,21 @@ def test_public_phy_folders_give_every_spike_of_their_arrays(name, rate, n_spike
     assert trains(read_spikes(folder)) == expected
 
 
-def test_a_public_neuroexplorer_file_agrees_with_its_authors_text_export():
-    found = trains(read_spikes(public("neuroexplorer/CS056P07R-MEME1.nex")))
-    header, *rows = (line.split("\t") for line in public("neuroexplorer/CS056P07R-MEME1.mct").read_text().splitlines())
-    exported = {
-        name: [float(row[i]) for row in rows if row[i].strip()] for i, name in enumerate(header) if name.strip()
-    }
-    assert found.keys() == exported.keys()
-    for name, times in exported.items():
-        assert found[name] == pytest.approx(times, abs=1e-6)
+def test_a_public_plexon_file_gives_every_spike_of_its_blocks():
+    path = public("plexon/opx141spkOnly004.plx")
+    content = path.read_bytes()
+    rate, n_spike_channels, *n_other_channels = struct.unpack_from("<4i", content, 136)
+    offset = 7504 + 1020 * n_spike_channels + 296 * sum(n_other_channels)
+    expected = {}
+    while offset < len(content):
+        kind, _, tick, channel, unit, n_waveforms, n_words = struct.unpack_from("<hHI4h", content, offset)
+        offset += 16 + 2 * n_waveforms * n_words
+        if kind == 1:
+            expected.setdefault(f"ch{channel}#{unit}", []).append(tick / rate)
+    found = trains(read_spikes(path))
+    assert found.keys() == expected.keys()
+    for name, times in expected.items():
+        assert found[name] == pytest.approx(times, abs=1e-9)
 
 
 def test_a_public_blackrock_file_gives_every_spike_of_its_packets():

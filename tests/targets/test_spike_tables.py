@@ -9,6 +9,7 @@ from spikerig.support.notices import Notice
 from spikerig.targets.mea.recordings import read_spikes
 
 SPIKES = [(0.25, "10"), (0.5, "2"), (0.75, "2"), (1250.5, "10")]
+FULL_WIDTH = {ord(character): ord(character) + 0xFEE0 for character in "().0123456789"}
 
 
 def rows(form, scale=1):
@@ -36,6 +37,10 @@ def listed(recording):
         ("time (s),channel\n" + rows('"{time:,.2f}",{channel:.1f}'), {}),
         (",sample,time (s),neuron\n" + rows("0,7,{time},{channel}"), {}),
         ("# time (s)  channel\n" + rows("{time:.18e}  {channel:.18e}"), {}),
+        ("time,channel\n(ms),-\n" + rows("{time},{channel}", 1e3), {}),
+        ("time,channel\n" + rows("{time} ms,{channel}", 1e3), {}),
+        ("channel,time (s)\n# the first day\n" + rows("{channel},{time}"), {}),
+        (("time (s),channel\n" + rows("{time},{channel}")).translate(FULL_WIDTH), {}),
         ("frame,channel\n" + rows("{time:.0f},{channel}", 20_000), {"time_unit": "20 kHz"}),
         ("times,channel\n" + rows("{time},{channel}", 1e3), {"time_unit": "ms"}),
         (("time (s)\tchannel\n" + rows("{time}\t{channel}")).encode("utf-16"), {"encoding": "utf-16"}),
@@ -75,6 +80,9 @@ def test_a_column_of_wells_keeps_their_electrodes_apart(tmp_path):
         ("time (s),channel\n0.5,2\n0,7,2\n", {}, "Line 3 has more cells"),
         ("time (s),channel\n0.5,2\n0.7,NA\n", {}, "Line 3 has 'NA' where a channel"),
         ("time (s),channel\n0.5,2\n-0.7,2\n", {}, "Line 3 has '-0.7' where a time"),
+        ("time (s),channel\n0.5,2\n#DIV/0!,2\n", {}, "Line 3 has '#DIV/0!' where a time"),
+        ("time (s) channel\n0.5 2\n#N/A 2\n", {}, "Line 3 has '#N/A' where a time"),
+        ("time,channel\n0.5 s,2\n700 ms,2\n", {}, "Line 3 has the unit 'ms'"),
         ("time (ms)\tchannel\n1,234\t2\n", {}, "decimals or thousands"),
         ("time,timestamp,channel\n1,2,3\n", {}, "several columns of times"),
         ("time (s),channel\n0.5,é\n".encode("cp1252"), {}, "--encoding"),

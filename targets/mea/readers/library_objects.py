@@ -65,9 +65,18 @@ def from_neo(spike_trains: Iterable[Any], format_name: str = "Neo spike trains")
     return named_trains(
         format_name,
         trains=[_seconds(train.times) for train in loaded],
-        names=[train.name for train in loaded],
+        names=_neo_names(loaded),
         spans=[(float(_seconds(train.t_start)), float(_seconds(train.t_stop))) for train in loaded],
     )
+
+
+def _neo_names(trains: Sequence[Any]) -> list[object]:
+    """Return the trains' names, or their ids if only those differ. Plexon's units share their channel's name."""
+    names = [train.name for train in trains]
+    ids = [train.annotations.get("id") for train in trains]
+    if len(set(names)) < len(names) and all(ids) and len(set(map(str, ids))) == len(ids):
+        return ids
+    return names
 
 
 def named_trains(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TextIO
@@ -88,14 +89,15 @@ def spaced_header(line: str) -> Header | None:
 
 def as_header(titles: Sequence[str]) -> Header | None:
     """Return what the `titles` mean, or None unless they have a time and a channel."""
-    words = [re.sub(r"[\W_]", "", _BRACKETED.sub("", title).casefold()) for title in titles]
+    plain = [unicodedata.normalize("NFKC", title) for title in titles]  # brackets may be full-width ones
+    words = [re.sub(r"[\W_]", "", _BRACKETED.sub("", title).casefold()) for title in plain]
     times = _matching([_TIME_TITLE], words)
     channels = _matching(_CHANNEL_TITLES, words)
     if not times or not channels:
         return None
 
     # Where a table has the time twice, as in samples and in seconds, take the one whose unit is known.
-    units = {column: _stated_unit(titles[column], words[column]) for column in times}
+    units = {column: _stated_unit(plain[column], words[column]) for column in times}
     times = [column for column in times if ticks_per_second(units[column])] or times
     if len(times) > 1 and len({ticks_per_second(units[column]) for column in times}) < len(times):
         raise InputError(f"It has several columns of times ({_listed(titles, times)}): keep one.")

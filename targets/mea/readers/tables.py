@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import unicodedata
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -23,6 +24,8 @@ _MAX_QUOTED = 40  # characters of a bad cell that an error shows
 _NO_NAME = {"", "NA", "N/A", "#N/A", "NAN", "NULL", "NONE", "-", "?"}
 _WHOLE_DECIMAL = re.compile(r"\d+[.,]0+|\d\.\d+E\+\d\d")  # a channel's number as a float, such as 3.0 or 3.00e+00
 _GROUPED_THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
+_SPREADSHEET_ERROR = re.compile(r"#N/A|#NV|#\S+[!?]")  # such as #DIV/0!
+_WITH_UNIT = re.compile(r"(?P<number>.*\d) ?(?P<unit>[^\W\d]+)")  # such as 0.25 s
 # Times of unknown unit cannot be milliseconds if that would put this share of a channel's spikes within 1 ms of the
 # one before, which a cell's refractory period forbids.
 _IMPOSSIBLE_SHARE = 0.2
@@ -33,6 +36,8 @@ def read_table(path: Path, time_unit: str | None, encoding: str | None) -> Spike
     # An Axion list has free text only in its settings, which are not read, so bad bytes there do not matter.
     with open_text(path, encoding, replace_bad_bytes=True) as file:
         header = find_header(file)
+    if header and "\0" in "".join(header.titles):  # as in UTF-16 that is read as UTF-8
+        raise InputError(f"It {encoding_advice(encoding)}")
     columns = [header.titles[header.time], header.titles[header.channel]] if header else []
     with open_rows(path, columns, encoding=encoding, strict_quotes=bool(header), replace_bad_bytes=True) as rows:
         if header:
@@ -43,7 +48,7 @@ def read_table(path: Path, time_unit: str | None, encoding: str | None) -> Spike
 
     names = sorted(table.trains, key=_natural_order)
     trains = [np.frombuffer(table.trains[name]) for name in names]
-    ticks = _ticks_per_second(table.header.unit, time_unit, trains)
+    ticks = _ticks_per_second(table.unit, time_unit, trains)
     for train in trains:
         train /= ticks
     return SpikeTrains("Axion spike list" if table.is_axion else "Table of spikes", trains, names)
@@ -55,12 +60,14 @@ class _Table:
     Attributes:
         header: Where the table keeps what.
         trains: Each channel's times, in the table's own unit.
+        unit: The unit that the header, a row below it or the cells state. It may be unknown or empty.
         is_axion: Whether the first spike was on an electrode such as D3_31, in a table with Axion's titles.
     """
 
     def __init__(self, header: Header, rows: Rows, encoding: str | None) -> None:
         self.header = header
         self.trains: dict[str, array[float]] = {}
+        self.unit = header.unit
         self.is_axion = header.titles[header.channel].strip().lower() == "electrode" and header.unit.lower() == "s"
         self._rows = rows
         self._encoding = encoding
@@ -91,10 +98,14 @@ class _Table:
         header = self.header
         width = len(header.titles)
         row = row + [""] * (width - len(row))
-        is_blank = not row[header.time].strip() and not row[header.channel].strip()
-        if is_blank or (row[0].startswith("#") and header.time == 0):
+        time_cell = unicodedata.normalize("NFKC", row[header.time]).strip()
+        is_blank = not time_cell and not row[header.channel].strip()
+        if is_blank or (_is_comment(row) and (header.time == 0 or not time_cell)):
             return
-        time = self._time(row[header.time].strip())
+        if not self.trains and ticks_per_second(time_cell.strip("()[]")):  # a row of units below the header
+            self._take_unit(time_cell.strip("()[]"))
+            return
+        time = self._time(self._without_unit(time_cell))
         if header.well is None:
             cells: object = row[header.channel]
             name = self._name(row[header.channel])
@@ -105,6 +116,18 @@ class _Table:
             raise InputError(f"Line {self._rows.line} has more cells than the table's {width} columns.")
         self._train_of_cells[cells] = self.trains.setdefault(name, array("d"))
         self.trains[name].append(time)
+
+    def _without_unit(self, cell: str) -> str:
+        match = _WITH_UNIT.fullmatch(cell)
+        if not match or not ticks_per_second(match["unit"]):
+            return cell
+        self._take_unit(match["unit"])
+        return match["number"]
+
+    def _take_unit(self, unit: str) -> None:
+        if self.unit and ticks_per_second(self.unit) != ticks_per_second(unit):
+            raise InputError(f"Line {self._rows.line} has the unit '{unit}', but the times above are in '{self.unit}'.")
+        self.unit = unit
 
     def _time(self, cell: str) -> float:
         number = cell
@@ -128,7 +151,7 @@ class _Table:
 
     def _name(self, channel: str, well: str = "") -> str:
         """Return the name of the channel in a row. Letter case and the form of a number do not tell channels apart."""
-        name = channel.strip()
+        name = unicodedata.normalize("NFKC", channel).strip()
         if "\N{REPLACEMENT CHARACTER}" in name + well:
             raise InputError(f"Line {self._rows.line} {encoding_advice(self._encoding)}")
         if _WHOLE_DECIMAL.fullmatch(name.upper()) and float(name.replace(",", ".")).is_integer():
@@ -175,8 +198,13 @@ def _read_bare(path: Path, rows: Rows, encoding: str | None) -> _Table:
 def _split_at_spaces(rows: Iterable[list[str]]) -> Iterator[list[str]]:
     """Yield the `rows` that are neither empty nor comments. A row of one cell is split at its spaces."""
     for row in rows:
-        if any(cell.strip() for cell in row) and not row[0].startswith("#"):
+        if any(cell.strip() for cell in row) and not _is_comment(row):
             yield row[0].split() if len(row) == 1 else row
+
+
+def _is_comment(row: list[str]) -> bool:
+    """Tell whether a row begins with "#". A spreadsheet's error does too, but it stands for a spike's lost time."""
+    return row[0].startswith("#") and not _SPREADSHEET_ERROR.match(row[0])
 
 
 def _header_from_values(rows: Sequence[list[str]], encoding: str | None) -> Header:
@@ -209,7 +237,7 @@ def _ticks_per_second(stated: str, given: str | None, trains: Sequence[Array]) -
     if given and not given_ticks:
         raise InputError(f"--time-unit takes {UNIT_CHOICES}, not '{given}'.")
     if stated_ticks and given_ticks and stated_ticks != given_ticks:
-        raise InputError(f"Its header says that its times are in '{stated}', but --time-unit says '{given}'.")
+        raise InputError(f"It says that its times are in '{stated}', but --time-unit says '{given}'.")
     ticks = stated_ticks or given_ticks
     if ticks:
         return ticks
