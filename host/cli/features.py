@@ -13,11 +13,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from spikerig.host.cli import table_options
 from spikerig.host.cli.backends import resolve_target
 from spikerig.host.cli.destinations import check_output, destination
 from spikerig.host.cli.options import Chip, Json, LavaPython, Seed, Target
 from spikerig.host.cli.output import Output, command
 from spikerig.host.cli.samples import DeltaOption, StepMs, TestGroup, show_training_axes
+from spikerig.host.cli.table_options import table_option
 from spikerig.support import file_kinds
 from spikerig.support.errors import InputError
 from spikerig.support.notices import notify
@@ -32,12 +34,7 @@ if TYPE_CHECKING:
 
 _DECIMALS = 8  # of each feature in --out
 _SEQUENCE_SUFFIXES = (".npz", ".h5", ".hdf5")
-_TABLES = "Tables"  # the panels of the help
-_SEQUENCES = "Sequences"
-
-
-def _table_option(help_text: str, *names: str, **settings: Any) -> Any:
-    return Option(*names, help=help_text, rich_help_panel=_TABLES, **settings)
+_SEQUENCES = "Sequences"  # a panel of the help
 
 
 def features(
@@ -74,24 +71,20 @@ def features(
     ] = None,
     label: Annotated[
         str | None,
-        _table_option("The column of classes or real targets, by name or place. Without one, the rows are clustered."),
+        table_option("The column of classes or real targets, by name or place. Without one, the rows are clustered."),
     ] = None,
-    task: Annotated[str | None, _table_option("classify or regress. By default, the labels decide.")] = None,
-    keep: Annotated[list[str] | None, _table_option("A column to carry along unread. Repeatable.")] = None,
-    use: Annotated[
-        list[str] | None, _table_option("A column to use as input, though it looks like an ID. Repeatable.")
-    ] = None,
-    category: Annotated[list[str] | None, _table_option("A column whose numbers are categories. Repeatable.")] = None,
+    task: Annotated[str | None, table_option("classify or regress. By default, the labels decide.")] = None,
+    keep: table_options.Keep = None,
+    use: table_options.Use = None,
+    category: table_options.Category = None,
     clusters: Annotated[
-        int | None, _table_option("The number of clusters. Default: the one with the best silhouette score.", min=2)
+        int | None, table_option("The number of clusters. Default: the one with the best silhouette score.", min=2)
     ] = None,
-    decimal: Annotated[str | None, _table_option("The decimal mark, if the numbers do not show it.")] = None,
-    dates: Annotated[str | None, _table_option("dmy or mdy, if the dates do not show which comes first.")] = None,
-    header: Annotated[
-        bool | None, _table_option("Whether the first row names the columns. By default, its cells decide.")
-    ] = None,
-    encoding: Annotated[str | None, _table_option("The text's encoding, if not UTF-8, such as cp1252.")] = None,
-    sheet: Annotated[str | None, _table_option("The workbook's sheet. Default: the first.")] = None,
+    decimal: table_options.Decimal = None,
+    dates: table_options.Dates = None,
+    header: table_options.Header = None,
+    encoding: table_options.Encoding = None,
+    sheet: table_options.Sheet = None,
     test_group: TestGroup = None,
     limit: Annotated[
         int | None, Option(min=2, help="The most sequences to use from each split.", rich_help_panel=_SEQUENCES)

@@ -15,13 +15,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from spikerig.host.cli import table_options
 from spikerig.host.cli.destinations import destination
 from spikerig.host.cli.mea_options import Arm, NewLog, RealTime, make_session
 from spikerig.host.cli.options import Json, Seed
 from spikerig.host.cli.output import Output, command
 from spikerig.support.errors import InputError
+from spikerig.support.notices import notify
+from spikerig.support.text import counted
 
 if TYPE_CHECKING:
+    from spikerig.host.data.tables import Table
     from spikerig.host.mea.experiments import Outcome
     from spikerig.host.mea.session import Session
     from spikerig.host.mea.tasks import Experiment
@@ -68,8 +72,14 @@ def run(
     ] = None,
     table: Annotated[Path | None, Option(help="Use the culture as a pool, to classify this table's rows.")] = None,
     label: Annotated[str | None, Option(help="The table's column of classes.")] = None,
-    keep: Annotated[list[str] | None, Option(help="A column of text to carry along. Repeat it for more.")] = None,
-    decimal: Annotated[str | None, Option(help="The table's decimal mark, if it does not show.")] = None,
+    keep: table_options.Keep = None,
+    use: table_options.Use = None,
+    category: table_options.Category = None,
+    decimal: table_options.Decimal = None,
+    dates: table_options.Dates = None,
+    header: table_options.Header = None,
+    encoding: table_options.Encoding = None,
+    sheet: table_options.Sheet = None,
     out: Annotated[Path | None, destination("A new .csv file for the pool's features.")] = None,
     trials: Annotated[
         int | None, Option(min=1, help="The number of trials. Default: 400, or all that a file has.")
@@ -88,8 +98,9 @@ def run(
 
         if table and (not label or messages or trials or calibration):
             raise InputError("--table needs --label, and takes no --messages, --trials or --calibration.")
-        if not table and (label or out or keep or decimal):
-            raise InputError("--label, --keep, --decimal and --out are for a --table.")
+        for_tables = (label, out, keep, use, category, decimal, dates, encoding, sheet)
+        if not table and (any(for_tables) or header is not None):
+            raise InputError("--label, --out and the options that read a table are for a --table.")
         session = _session_unless_recorded(rig, log, arm, real_time, seed)
         _check_out_is_new(out, session)
         if trials is None:
@@ -101,18 +112,48 @@ def run(
             _perform(output, experiment, session, rig)
             return
 
-        import numpy as np
-
         from spikerig.host.data.tables import read_table, write_table
 
-        rows = read_table(table, label, keep or (), decimal)
-        for name in rows.row_numbers:
-            output.say(f"The column '{name}' only numbers the rows, so it is no feature.")
-        experiment = replace(experiment, rows=rows.values.tolist(), labels=np.asarray(rows.labels).tolist())
-        outcome = _perform(output, experiment, session, rig)
+        rows = read_table(
+            table,
+            label,
+            keep or (),
+            decimal,
+            use or (),
+            categories=category or (),
+            task="classify",
+            dates=dates,
+            header=header,
+            encoding=encoding,
+            sheet=sheet,
+        )
+        outcome = _perform(output, _with_table(output, experiment, rows), session, rig)
         if out:
             write_table(out, {**rows.text, **outcome.features})
             output.data["out"] = out
+
+
+def _with_table(output: Output, experiment: Experiment, table: Table) -> Experiment:
+    """Return the `experiment` with the rows and the labels of `table`, and show what is done with each column."""
+    import numpy as np
+
+    from spikerig.host.features import report
+    from spikerig.host.features.extraction import preparation
+
+    n_unlabelled = len(table.values) - len(table.labelled_rows)
+    if n_unlabelled:
+        raise InputError(
+            f"The label '{table.label}' is missing in {counted(n_unlabelled, 'row')}, "
+            "but a culture is given only rows that can be scored. Fill those in, or remove them."
+        )
+    for remark in table.remarks:
+        notify(remark)
+    output.sections([report.columns(table.treatments)])
+
+    # Missing numbers stay missing here, since the experiment fills them from its calibration's rows alone.
+    values = preparation(table).set_params(numbers="passthrough").fit_transform(table.values)
+    rows = [[None if np.isnan(value) else value for value in row] for row in values.tolist()]
+    return replace(experiment, rows=rows, labels=np.asarray(table.labels).tolist())
 
 
 def show_summary(output: Output, summary: dict[str, Any]) -> None:

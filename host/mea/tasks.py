@@ -17,6 +17,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from sklearn.impute import SimpleImputer
 
 from spikerig.host.mea.calibration import MIN_TRIALS, Labels, n_training
 from spikerig.host.mea.screening import UNSCREENED_LOG, UNSCREENED_TRIALS, Screening, screen
@@ -47,7 +48,7 @@ class Experiment:
         trials: How many trials to score after the calibration. With none, it only calibrates.
         calibration_trials: The trials in each calibration of a gate.
         messages: The chance that each of the two input bits is 1. With these, each gate's rate of ones is reported.
-        rows: A table's values. With them, the culture is a pool and not a gate.
+        rows: A table's values, with None for a missing one. With them, the culture is a pool and not a gate.
         labels: The class of each row.
         calibration: The classes, stimuli and counts of earlier trials, which serve as the first calibration.
         seed: Decides the order of the stimuli, and the shuffled labels that show what chance scores.
@@ -57,7 +58,7 @@ class Experiment:
     trials: int = 0
     calibration_trials: int = 384
     messages: Sequence[float] | None = None
-    rows: Sequence[Sequence[float]] | None = None
+    rows: Sequence[Sequence[float | None]] | None = None
     labels: Sequence[str] | None = None
     calibration: Sequence[Sequence[object]] | None = None
     seed: int = 0
@@ -262,7 +263,7 @@ class _Pool(_SubjectTask):
 
     def __init__(self, experiment: Experiment, subject: Subject, rng: np.random.Generator) -> None:
         super().__init__(experiment, subject)
-        values = np.array(experiment.rows)
+        values = np.array(experiment.rows, float)
         class_names, self._classes = np.unique(np.array(experiment.labels), return_inverse=True)
         order = rng.permutation(len(values))
         self._calibration_rows = order[: n_training(len(values))]
@@ -271,7 +272,9 @@ class _Pool(_SubjectTask):
         self.judged = "class"
         self.n_left = len(self._work_rows)
 
-        # Each column is scaled to its range in the rows of the calibration.
+        # Each column is filled with its median in the rows of the calibration, and scaled to its range in those.
+        medians = SimpleImputer(strategy="median", keep_empty_features=True)
+        values = medians.fit(values[self._calibration_rows]).transform(values)
         low = values[self._calibration_rows].min(axis=0)
         span = np.ptp(values[self._calibration_rows], axis=0)
         scaled = (values - low) / np.where(span, span, 1)

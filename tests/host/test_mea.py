@@ -144,6 +144,20 @@ def test_the_culture_extracts_features_from_a_table_sorted_by_class(cli):
     assert cli("mea", "replay", "log").data["matches"]
 
 
+def test_a_tables_missing_cells_and_categories_reach_a_culture_as_pulses_that_make_sense(cli):
+    rows = [f"{i % 2 * 10},{'nord' if i % 3 else 'côte'},{'ab'[i % 2]}" for i in range(96)]
+    rows[0] = "NA,nord,a"
+    Path("table.csv").write_text("\n".join(["x,site,kind", *rows]), "cp1252")
+    options = "--table", "table.csv", "--label", "kind", "--encoding", "cp1252"
+    assert cli("mea", "run", "quick.toml", *options, "--log", "log").data["accuracy"] > 0.85
+    assert read_log("log")[0]["experiment"]["rows"][:4] == [[None, 0, 1], [10, 0, 1], [0, 0, 1], [10, 1, 0]]
+    assert cli("mea", "replay", "log").data["matches"]
+
+    Path("table.csv").write_text("\n".join(["x,site,kind", *rows, "1,nord,NA"]), "cp1252")
+    assert "'kind' is missing in 1 row" in cli("mea", "run", "quick.toml", *options, "--log", "other").data["error"]
+    assert not Path("other").exists()
+
+
 def test_an_experiment_that_was_cut_short_replays_as_far_as_it_went(cli):
     cli("mea", "run", "quick.toml", "--gate", "or", "--calibration-trials", 90, "--trials", 40, "--log", "log")
     lines = Path("log").read_text().splitlines(keepends=True)
