@@ -124,6 +124,7 @@ def _is_heard(recording: SpikeRecording, edges: Array) -> Array:
 
 def _floor_and_threshold(active: Array, is_heard: Array) -> tuple[Array, Array]:
     """Return, for each bin, the number of active channels that a run must exceed, and that its peak must reach."""
+    from scipy.ndimage import maximum_filter1d
     from scipy.stats import poisson
 
     n_blocks = max(round(len(active) / _BLOCK_BINS), 1)
@@ -140,6 +141,9 @@ def _floor_and_threshold(active: Array, is_heard: Array) -> tuple[Array, Array]:
             floors[block] = backgrounds[block] = np.median(heard)
         else:  # every bin is partly blind
             floors[block] = backgrounds[block] = np.median(active[first:end])
+    # A block that holds a sudden change, such as a pause in the recording, must not take its busier part for bursts.
+    floors = maximum_filter1d(floors, size=3)
+    backgrounds = maximum_filter1d(backgrounds, size=3)
     thresholds = np.fmax(poisson.isf(_CHANCE, backgrounds) + 1, LEAST_CHANNELS)
     sizes = np.diff(block_edges)
     return np.repeat(floors.astype(np.int32), sizes), np.repeat(thresholds.astype(np.int32), sizes)

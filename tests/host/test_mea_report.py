@@ -40,7 +40,7 @@ def write_log(path, names=NAMES, driver="open-ephys"):
         log.write("mark", time=12, label=LABEL, values={"arm": "<b>sham</b>", "n": [1]})
         log.write("mark", time=0.5, label="begin", values={})
         log.write("stopped", time=16.95)
-        log.write("disarmed", time=20, reason="")
+        log.write("end", time=20)
     return path
 
 
@@ -151,6 +151,12 @@ def test_time_that_was_not_observed_does_not_make_the_rest_a_burst():
     times = random.uniform(0, 5, 20_000) + random.choice([0, 25], 20_000)
     recording = recording_of(times, random.integers(0, 1000, 20_000), 1000, 30, observed=observed)
     assert len(bursts.find_bursts(recording).starts) == 0
+
+
+def test_the_steady_firing_before_a_pause_is_no_burst():
+    random = np.random.default_rng(0)
+    times = random.uniform(0, 40, 40_000)  # which ends a third of the way into the second block of 30 s
+    assert len(bursts.find_bursts(recording_of(times, random.integers(0, 1000, 40_000), 1000, 90)).starts) == 0
 
 
 def test_network_spikes_agree_with_the_table_that_meartools_publishes():
