@@ -35,31 +35,31 @@ class Potentiating(culture.Culture):
 
 
 class Rewarded(culture.Culture):
-    """Each reward moves the two cues' pathways further to the electrodes that push the paddle the right way."""
+    """At first it cannot tell the two cues apart. After some rewards, each cue pushes the paddle the right way."""
 
-    CUES = ("22", "27")  # the built-in rig's electrodes for "above" and "below"
-    N_REWARDS = 16  # after which nothing of the first pathways is left
-    last_pulse = -np.inf
-    n_fast_pulses = 0
+    CUES = (culture.ELECTRODES.index("22"), culture.ELECTRODES.index("27"))  # the built-in rig's "above" and "below"
+    N_REWARDS = 8
+    FAST_PULSES_IN_A_REWARD = 9
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self._coupling[self.CUES[1]] = self._coupling[self.CUES[0]]
+        self.last_pulse = -np.inf
+        self.n_fast_pulses = 0
 
     def stimulate(self, time, electrode, charge_nc):
-        if culture.ELECTRODES[electrode] == self.CUES[0]:
-            if time - self.last_pulse < FAST_S:
-                self.learn()
+        if electrode == self.CUES[0]:
+            self.n_fast_pulses += time - self.last_pulse < FAST_S
             self.last_pulse = time
+            if self.n_fast_pulses == self.N_REWARDS * self.FAST_PULSES_IN_A_REWARD:
+                self.learn()
         super().stimulate(time, electrode, charge_nc)
 
     def learn(self):
-        if not self.n_fast_pulses:
-            self.first_coupling = self._coupling.copy()
-        self.n_fast_pulses += 1
-        progress = min(self.n_fast_pulses / 9 / self.N_REWARDS, 1) ** 4  # slow at first, so that the halves differ
         cells = np.arange(self._coupling.shape[1])
         electrode_of_cell = cells * len(culture.ELECTRODES) // len(cells)
-        for parity, name in enumerate(self.CUES):
-            cue = culture.ELECTRODES.index(name)
-            learned = np.where(electrode_of_cell % 2 == parity, self.traits.shock, 0)
-            self._coupling[cue] = (1 - progress) * self.first_coupling[cue] + progress * learned
+        for parity, cue in enumerate(self.CUES):
+            self._coupling[cue] = np.where(electrode_of_cell % 2 == parity, self.traits.shock, 0)
 
 
 class QuietedInBursts(culture.Culture):

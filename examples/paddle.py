@@ -87,7 +87,7 @@ class Game:
         return tick.train(self.feedback_rng.choice(tick.channels)) if ticks_since_flight < FEEDBACK_TICKS else None
 
 
-def measure(rig, log, has_feedback, decoder=function_decoder, n_rallies=80, seed=0, **options):
+def measure(rig, log, has_feedback, decoder=function_decoder, n_rallies=40, seed=0, **options):
     """Let one culture play. Return its share of hits in the second half of the game, less that in the first."""
     settings = {"feedback": has_feedback, "seed": seed}
     with (
@@ -100,7 +100,7 @@ def measure(rig, log, has_feedback, decoder=function_decoder, n_rallies=80, seed
     return second_half.mean() - first_half.mean()
 
 
-def experiment(folder, seed=0, n_cultures=8, n_rallies=80, decoder=function_decoder):
+def experiment(folder, seed=0, n_cultures=8, n_rallies=40, decoder=function_decoder):
     """Draw half of the cultures for feedback, and compare them with the rest."""
     rng = np.random.default_rng(seed)
     have_feedback = rng.permutation(n_cultures) < n_cultures / 2
