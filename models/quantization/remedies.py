@@ -141,8 +141,8 @@ def _best_attempt(layer: Layer, n_steps: int) -> Attempt:
     # A layer that emits values may be allowed a larger sum. That leaves less room for later layers, which are
     # checked when they are rounded.
     for factor in _WIDER_SUM_FACTORS:
-        if best.error.total > last_resort_error and layer.sum_limit < STATE_MAX:
-            wider = replace(layer, sum_limit=layer.sum_limit * factor)
+        wider = replace(layer, sum_limit=layer.sum_limit * factor)
+        if best.error.total > last_resort_error and wider.sum_limit <= STATE_MAX:
             best = _better_of(best, attempt(wider), layer.bits)
     return best
 

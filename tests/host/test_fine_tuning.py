@@ -187,7 +187,7 @@ def test_each_network_gets_a_form_that_lava_runs(make, change):
 
 
 def test_nothing_is_given_up_if_lava_could_not_run_the_result_either():
-    net = classifier(threshold=-0.5, refractory=3)
+    net = classifier(threshold=-0.5, refractory=3, reset_delay=False)
     assert in_lava_form(net, 4, N_STEPS) == (net, [])
 
 
@@ -264,3 +264,11 @@ def plastic():
 def test_what_cannot_be_fine_tuned_is_refused(make, options, message, data, tmp_path):
     with pytest.raises((spikerig.InputError, spikerig.UnsupportedError), match=message):
         spikerig.train(data, tmp_path / "run", pretrain=make(), **options)
+
+
+def test_a_layer_that_rounds_badly_is_given_no_more_room_than_the_chip_has():
+    rng = np.random.default_rng(0)
+    port = Input(64, kind="values", high=16, scale=1 / 16)
+    populations = {"in": port, "out": LIF(64, voltage_decay=0.9, reset="subtract")}
+    net = Network(populations, [Dense("in", "out", rng.normal(0, 0.2, (64, 64)))], "out", steps=4)
+    assert grid.to_integers(grid.plan_grid(net, 4, 4), 4).integer
