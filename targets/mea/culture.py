@@ -99,7 +99,11 @@ class Culture:
         self._pulses: list[_Pulse] = []
         growth_rng, self._life_rng, self._pulse_rng, self._detection_rng = np.random.default_rng(seed).spawn(4)
         self.network = _grow_network(self.traits, growth_rng)
-        self._simulation = Simulation(Program(self.network), carries=True)
+        program = Program(self.network)
+        # A first step compiles the engine's kernels. Take it apart, now, before any clock or host is waiting.
+        self._simulation = Simulation(program, carries=True)
+        self._simulate(np.zeros((1, _N_CELLS)))
+        self._simulation = Simulation(program, carries=True)
 
         # The cells of one electrode share their rate of kicks, and how well they are heard. Each `z` is a z-score.
         kick_z = np.repeat(growth_rng.standard_normal(len(ELECTRODES)), _CELLS_PER_ELECTRODE)
