@@ -222,6 +222,7 @@ def tells_kinds_apart(path):
 def test_only_the_ir_and_one_table_for_each_backend_or_format_tell_neuron_kinds_apart():
     files = [path.relative_to(ROOT).as_posix() for path in source_files() if tells_kinds_apart(path)]
     assert sorted(files) == [
+        "host/learning/torch_backend.py",
         "models/architectures/tunable/kinds.py",
         "models/formats/nir_writer.py",
         "models/formats/onnx_kinds.py",

@@ -117,5 +117,6 @@ def test_no_command_puts_its_output_over_another_kind_of_file(cli, tmp_path, mon
         for path, content in theirs.items():
             assert cli(*words, path).code == 2, (words, path)
             assert path.read_bytes() == content
+        suffix = ".csv" if words[0] == "features" else ".npz"
         for _ in range(2):
-            assert cli(*words, f"ours{number}.npz").code == 0, words
+            assert cli(*words, f"ours{number}{suffix}").code == 0, words

@@ -213,7 +213,7 @@ def leftovers(tmp_path, monkeypatch):
             for p in psutil.process_iter(["environ"])
             if (p.info["environ"] or {}).get("TMPDIR", "").startswith(f"{folder}/")
         ]
-        return sorted(ours, key=lambda p: p.pid)
+        return sorted(ours, key=lambda p: (p.create_time(), p.pid))  # numbers of processes wrap round
 
     earlier = set(Path("/dev/shm").glob("psm_*"))
 
