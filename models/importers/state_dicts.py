@@ -19,6 +19,7 @@ from spikerig.support.notices import notify
 _USUAL_PREFIXES = ("", "model.", "net.")  # in order of preference, where a file holds several copies of the model
 _HIDDEN_STATE = ("mem", "syn", "spk", "syn_exc", "syn_inh", "v_mem", "i_syn", "v")
 _BATCH_COUNTER = "num_batches_tracked"  # a batch norm's entry that only training uses
+_SINABS_FLOOR = "min_v_mem"
 _SNNTORCH_RESET = "reset_mechanism_val"
 _SNNTORCH_RESET_NAMES = {0: "subtract", 1: "zero", 2: "none"}
 _MAX_LISTED_KEYS = 6
@@ -99,6 +100,7 @@ def load_state(model: nn.Module, state: Mapping[str, Tensor], origin: Path) -> N
 
     state = without_prefix(state, [key for key, entry in entries.items() if not entry.is_optional], origin)
     saved = {key: tensor for key, tensor in state.items() if is_weight(key)}
+    saved = _without_dropped_floors(saved, modules, origin)
     _check_keys(entries, saved, origin)
     for key, entry in entries.items():
         if key in saved:
@@ -118,6 +120,23 @@ def _unwrapped(model: nn.Module, state: Mapping[str, Tensor]) -> nn.Module:
         if keys and len(child.state_dict()) == len(keys):
             return _unwrapped(child, state)
     return model
+
+
+def _without_dropped_floors(
+    saved: Mapping[str, Tensor], modules: Mapping[str, nn.Module], origin: Path
+) -> dict[str, Tensor]:
+    """Leave out the floors of Sinabs layers that the model builds with `min_v_mem=None`, as `from_torch` advises."""
+    dropped = []
+    for key in saved:
+        owner, _, name = key.rpartition(".")
+        if name == _SINABS_FLOOR and getattr(modules.get(owner), name, "no such setting") is None:
+            dropped.append(key)
+    if dropped:
+        notify(
+            f"{origin} was trained with a floor under the voltage ({_abridged(dropped)}), and the model has none. "
+            "Measure its accuracy again."
+        )
+    return {key: tensor for key, tensor in saved.items() if key not in dropped}
 
 
 def _check_keys(entries: Mapping[str, _Entry], saved: Mapping[str, Tensor], origin: Path) -> None:
