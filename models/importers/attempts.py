@@ -1,7 +1,7 @@
 """Find out how a torch model is called, by tracing it in each way in turn until one succeeds.
 
 A *reading* says whether the example has a time axis, and a *convention* says how the model takes its input. An
-*attempt* is the trace under one of each. Neurons are *stateless* if the model starts them from rest at every step.
+*attempt* is the trace under one of each. Neurons are *stateless* if the model drops their state at every step.
 """
 
 from __future__ import annotations
@@ -23,7 +23,10 @@ from spikerig.models.importers.torch_reader import Attempt, Failure, Lowered, re
 from spikerig.models.neurons import Input
 from spikerig.support.errors import InputError
 
-_NEEDS_STEPS = "The example has no time axis, so say for how many steps each image is shown: steps=..."
+_NEEDS_STEPS = (
+    "The example has no time axis, so say for how many steps each image is shown: steps=... "
+    "A model that is called once for each sample, and runs its neurons once, takes steps=1."
+)
 
 
 def lower(

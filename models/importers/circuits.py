@@ -19,8 +19,10 @@ from spikerig.support.errors import UnsupportedError
 MAIN = ""  # the part that is named after the module, and emits the module's output
 VOLTAGE = ".voltage"
 _STILL_OVER = ".still_over"
+_LEAST_DECAY_OF_START = 1 / 16  # with less, a start that stands in for a reset would be too large to quantise well
 
 Reset = Literal["value", "value and pause", "subtract", "subtract late", "subtract and test", "none"]
+RESETS_OF_GIVEN_VOLTAGE = ("subtract late", "subtract and test")  # these test the voltage with which a step starts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +58,17 @@ class Equations:
         reset: Reset = self.reset if self.reset in ("none", "subtract") else "value"
         return replace(self, voltage_decay=0.0, current_decay=0.0, reset=reset, reset_voltage=self.rest)
 
+    def carried_over(self, voltage: Array | float) -> Array:
+        """Return what a `voltage` that the model passes in adds to the next one, measured from rest.
+
+        A reset in `RESETS_OF_GIVEN_VOLTAGE` also hits a voltage that no spike has left, if it is over the threshold.
+        """
+        kept = np.asarray(self.voltage_decay * np.subtract(voltage, self.rest))
+        if self.threshold is None or self.reset not in RESETS_OF_GIVEN_VOLTAGE:
+            return kept
+        is_over = np.greater_equal if self.inclusive else np.greater
+        return np.asarray(kept - np.where(is_over(voltage, self.threshold), self.threshold, 0))
+
 
 class Link(NamedTuple):
     """A one-to-one projection between two parts."""
@@ -76,6 +89,7 @@ class Circuit(NamedTuple):
         voltage: The part that emits the voltage above rest.
         voltage_resets: Further links into that part, which are needed if the neurons can fire. None means that
             there is no exact form for them.
+        first_jump: What the first step adds to the voltage of the driven parts, beyond their start.
     """
 
     parts: Mapping[str, Neuron]
@@ -83,6 +97,7 @@ class Circuit(NamedTuple):
     links: Sequence[Link] = ()
     voltage: str = VOLTAGE
     voltage_resets: Sequence[Link] | None = ()
+    first_jump: Array | float = 0.0
 
 
 def circuit_for(equations: Equations, shape: Shape, start_voltage: Array | float) -> Circuit:
@@ -93,8 +108,9 @@ def circuit_for(equations: Equations, shape: Shape, start_voltage: Array | float
         if np.any(np.less(decay, 0)) or np.any(np.greater(decay, 1)):
             raise UnsupportedError("a decay is outside 0 to 1, as when a time constant is shorter than a step")
     start = np.subtract(start_voltage, equations.rest)
+    first_jump = np.zeros(())
     if equations.threshold is not None and equations.reset == "subtract late":
-        start = _after_first_reset(start, equations.threshold, voltage_decay)
+        start, first_jump = _after_first_reset(start, equations.threshold, voltage_decay)
     membrane = Integrator(shape, voltage_decay=voltage_decay, current_decay=current_decay, start_voltage=start)
     if equations.threshold is None:
         return Circuit({MAIN: membrane}, [MAIN], voltage=MAIN)
@@ -125,15 +141,20 @@ def circuit_for(equations: Equations, shape: Shape, start_voltage: Array | float
         start_voltage=start,
     )
     resets = _jump(equations, MAIN, VOLTAGE, -threshold, delay=int(neurons.reset_delay)) if subtracts else None
-    return Circuit({MAIN: neurons, VOLTAGE: membrane}, [MAIN, VOLTAGE], voltage_resets=resets)
+    return Circuit({MAIN: neurons, VOLTAGE: membrane}, [MAIN, VOLTAGE], voltage_resets=resets, first_jump=first_jump)
 
 
-def _after_first_reset(start: Array, threshold: Array | float, decay: Array | float) -> Array:
-    """A late reset also hits neurons that start above their threshold. Return a start that has the same effect."""
-    starts_over = start > threshold
-    if (starts_over & np.equal(decay, 0)).any():
-        raise UnsupportedError("it starts above its threshold, so it is reset before it has fired")
-    return np.asarray(start - np.where(starts_over, threshold, 0) / np.where(starts_over, decay, 1))
+def _after_first_reset(start: Array, threshold: Array | float, decay: Array | float) -> tuple[Array, Array]:
+    """A late reset also hits neurons that start above their threshold, as those with a negative threshold do.
+
+    Returns:
+        A start that has the same effect, and what the first step must add to neurons that keep too little of their
+        start for that.
+    """
+    jump = -np.where(start > threshold, threshold, 0)
+    keeps_start = np.greater_equal(decay, _LEAST_DECAY_OF_START)
+    moved = start + np.where(keeps_start, jump, 0) / np.where(keeps_start, decay, 1)
+    return np.asarray(moved), np.where(keeps_start, 0, jump)
 
 
 def _jump(equations: Equations, source: str, target: str, amount: Array, delay: int) -> list[Link]:

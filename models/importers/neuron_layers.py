@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from spikerig.models.importers.adapters import Adapter, State, as_array
 from spikerig.models.importers.builder import Signal
-from spikerig.models.importers.circuits import MAIN, Link, circuit_for
+from spikerig.models.importers.circuits import MAIN, RESETS_OF_GIVEN_VOLTAGE, Link, circuit_for
 from spikerig.models.importers.history import CHANGES_OVER_TIME
 from spikerig.models.importers.tags import LayoutError, RefusedValueError, Value
 from spikerig.models.importers.tracer import Tracer
@@ -32,10 +32,11 @@ _MAX_CORRECTIONS = 16  # steps at which a constant part of the drive may differ 
 # A boost gives each step a share of the threshold that outweighs the leak by a margin. The odd values avoid ties.
 _BOOST_MARGIN = 1.37
 _LEAST_BOOST = 0.61
+_GIVEN_SPIKES = "the model passes its spikes back in the place of its voltage"
 
 
 class DroppedStateError(LayoutError):
-    """Neurons were brought back to rest between two steps. That has an exact form if it happens at every step."""
+    """Neurons were not given their last state, but rest or their spikes. That has an exact form if it is always so."""
 
 
 class Layer:
@@ -43,7 +44,8 @@ class Layer:
 
     Attributes:
         name: The module's name.
-        is_stateless: Whether the model must start the module from rest at every step, so that it has no memory.
+        is_stateless: Whether the model must drop the module's state at every step, so that it has no memory.
+        is_given_spikes: Whether a stateless module is given its last spikes as its voltage, and not rest.
         remarks: The clauses that its adapter has for a notice.
         parts: What each of its populations emits, once it has been called.
         outputs: What the module has returned in this run, as (samples, neurons) for each step.
@@ -54,6 +56,7 @@ class Layer:
     def __init__(self, name: str, module: nn.Module, adapter: Adapter, tracer: Tracer, is_stateless: bool) -> None:
         self.name = name
         self.is_stateless = is_stateless
+        self.is_given_spikes = False
         self.parts: dict[str, Signal] = {}
         self.outputs: list[Tensor] = []
         self.inexact_voltage: str | None = None
@@ -61,11 +64,11 @@ class Layer:
         self._usual_input: Array | None = None  # unless the module has weights of its own
         self._first_input = torch.empty(0)  # its tags
         self._voltage_tags = torch.empty(0)  # of the last step
+        self._output_tags = torch.empty(0)  # of the last call
         self._adapter = adapter
         self._tracer = tracer
-        self._equations = adapter.equations(module)
-        if is_stateless:
-            self._equations = self._equations.without_memory()
+        self._own_equations = adapter.equations(module)
+        self._equations = self._own_equations.without_memory() if is_stateless else self._own_equations
         self.remarks = adapter.remarks(module)
         self._drives: dict[int, Signal] = {}  # by step
         self._feedback: Signal | None = None
@@ -84,11 +87,11 @@ class Layer:
         with tracer.paused():
             drives, moments = self._read_drives(current)
             state = adapter.state_before(module, *args, **kwargs)
-            if self.is_stateless and (len(drives) > 1 or not self._is_at_rest(state)):
-                raise LayoutError("the model resets its state between some steps, and keeps it between others")
-            if self.outputs:
+            if self.is_stateless:
+                self._check_state_is_dropped(state, n_steps=len(drives))
+            elif self.outputs:
                 self._check_state_is_kept(state)
-            elif not self.parts:
+            if not self.parts:
                 self._add_populations(module, drives[0], self._start_voltage(state, drives[0].shape, kept))
             self._drives.update(enumerate(drives, len(self.outputs)))
 
@@ -119,7 +122,9 @@ class Layer:
         if np.isinf(equations.threshold).any() or (len(driven) > 1 and self._voltage.source in driven):
             return net  # a copy of the voltage lacks the resets, if the neurons cannot fire without a boost
         distance = np.abs(np.subtract(equations.threshold, equations.rest))
-        share = np.maximum(_BOOST_MARGIN * np.subtract(1, equations.voltage_decay), _LEAST_BOOST)
+        n_steps = self._tracer.timeline.n_steps
+        steps_of_charge = np.minimum(steady_factor(np.asarray(equations.voltage_decay)), n_steps)
+        share = np.maximum(_BOOST_MARGIN / steps_of_charge, _LEAST_BOOST)
         boost = distance * share / gain - self._usual_input
         self.boost = torch.tensor(boost)
         boosted = {name: net.neurons[name].with_constant_drive(boost * gain) for name in driven}
@@ -145,6 +150,7 @@ class Layer:
             if self._feedback.bias.any() and not self._feeds_back_at_rest:
                 corrections[0] = corrections.get(0, 0) - np.broadcast_to(self._feedback.bias, drive.shape)
         drive = builder.scale(self._corrected(drive, corrections), self._parameter(self._equations.input_gain))
+        drive = self._with_given_voltage(drive) if self.is_stateless else self._with_first_jump(drive)
         for part in self._circuit.driven:
             builder.feed(self.parts[part].source, drive)
 
@@ -224,14 +230,30 @@ class Layer:
         return np.asarray(start)
 
     def _check_state_is_kept(self, state: State) -> None:
-        if self.is_stateless:
-            return
+        if self._holds_last_spikes(state):
+            has_exact_form = len(state) == 1 and self._equations.reset in (*RESETS_OF_GIVEN_VOLTAGE, "none")
+            raise DroppedStateError(_GIVEN_SPIKES) if has_exact_form else UnsupportedError(_GIVEN_SPIKES)
         for name, kept in self._state.items():
             given = state.get(name)
             if not isinstance(given, Tensor) or given.shape != kept.shape or not torch.equal(given, kept):
                 is_dropped = self._is_at_rest(state) and not self._feedback
                 error = DroppedStateError if is_dropped else LayoutError
                 raise error(f"the model resets, drops or changes its {name} between one step and the next")
+
+    def _check_state_is_dropped(self, state: State, n_steps: int) -> None:
+        """Every step after the first must start in the same way: from rest, or from the last spikes."""
+        if len(self.outputs) == 1:
+            self.is_given_spikes = self._holds_last_spikes(state)
+        expects_spikes = self.is_given_spikes and self.outputs
+        is_dropped = self._holds_last_spikes(state) if expects_spikes else self._is_at_rest(state)
+        if n_steps > 1 or not is_dropped:
+            raise LayoutError("the model resets its state between some steps, and keeps it between others")
+
+    def _holds_last_spikes(self, state: State) -> bool:
+        voltage = state.get("voltage")
+        if self._equations.threshold is None or not isinstance(voltage, Tensor):
+            return False
+        return torch.equal(self._tracer.twin(voltage), self._output_tags)
 
     def _is_at_rest(self, state: State) -> bool:
         for name, value in state.items():
@@ -276,6 +298,7 @@ class Layer:
         else:
             output = result[0] if isinstance(result, tuple) else result
             self._tag_steps(module, output, Value(self._output, moments))
+            self._output_tags = self._tracer.twin(output).clone()
             steps = self._adapter.by_step(module, output)
         self.outputs += list(steps.reshape(*moments.shape, -1).clone())
 
@@ -304,6 +327,24 @@ class Layer:
             else:
                 cause = UnsupportedError(f"its {name} is used outside it, and only its spikes and its voltage can be")
                 tracer.refuse(tensor, RefusedValueError(self.name, cause))
+
+    def _with_given_voltage(self, drive: Signal) -> Signal:
+        """Add to the `drive` of stateless neurons what they carry over from the voltage that they are given."""
+        builder = self._tracer.builder
+        equations = self._own_equations
+        from_rest = self._parameter(equations.carried_over(equations.rest))
+        drive = builder.scale(drive, 1, from_rest)
+        if not self.is_given_spikes:
+            return drive
+        from_spike = self._parameter(equations.carried_over(equations.output_gain))
+        last_spikes = self._tracer.delayed(self.parts[MAIN], 1)
+        return builder.total(self.name, [drive, builder.scale(last_spikes, from_spike - from_rest)])
+
+    def _with_first_jump(self, drive: Signal) -> Signal:
+        """Add the circuit's first jump to `drive`, and take it out of the synaptic current again a step later."""
+        jump = np.broadcast_to(self._circuit.first_jump, self._shape)
+        by_step = enumerate([jump, -jump * self._equations.current_decay])
+        return self._corrected(drive, {step: values for step, values in by_step if values.any()})
 
     def _corrected(self, drive: Signal, corrections: dict[int, Array]) -> Signal:
         """Add constants to `drive` at some of the first steps. They come from a neuron that fires only at step 0."""

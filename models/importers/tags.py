@@ -83,6 +83,11 @@ class Tags:
         times = self.timeline.time_of(self._moments(self.twin(x)))
         return bool(((times == 0) | (times == self.timeline.always)).any())
 
+    def is_mean_over_steps(self, x: Tensor) -> bool:
+        """Tell whether the last element of `x` is a mean over all steps, or a multiple of one such as their sum."""
+        last_tag = self.twin(x).reshape(-1)[-1:]
+        return bool((self.timeline.time_of(self._moments(last_tag)) == self.timeline.mean).any())
+
     def write(self, x: Tensor, value: Value) -> None:
         """Tag the tensor `x` as holding `value`."""
         # A tag is (signal * n_moments + moment) * MAX_NEURONS + neuron. The part in brackets identifies the row.

@@ -121,7 +121,7 @@ class Attempt:
         port: Input,
         stateless: Collection[str],
     ) -> None:
-        """`stateless` names the neuron modules that the model is expected to start from rest at every step."""
+        """`stateless` names the neuron modules whose state the model is expected to drop at every step."""
         self._stateless = stateless
         self._module = module
         self._adapters = adapters
@@ -162,6 +162,11 @@ class Attempt:
                 notices.append(
                     f"'{layer.name}' is left out, since the output '{net.output}' does not depend on it. "
                     "Of a tuple or a dict, the first item is the output, unless output= names another."
+                )
+            elif layer.is_given_spikes:
+                notices.append(
+                    f"The model gives '{layer.name}' its last spikes in the place of its voltage, and so does the "
+                    "network. If that is a mistake, pass the voltage back, and train again."
                 )
             elif layer.is_stateless:
                 notices.append(
@@ -285,6 +290,7 @@ class Attempt:
         if not tracer.is_tracked(logits):
             raise UnsupportedError("its output does not come from its input by way of torch")
         self._activity()  # a wrong number of steps says more than the wrong output that follows from it
+        is_total = tracer.is_total.get(logits, False)
         logits = torch_arithmetic.with_neurons_last(tracer, logits)
         signal, moments = tracer.read(logits)
 
@@ -308,6 +314,9 @@ class Attempt:
         if time == timeline.mean and is_multiple and not signal.terms[0].delay:
             unscaled = replace(signal, terms=(OneToOne(signal.source, ""),))
             return unscaled, "sum", values / signal.terms[0].weight.item()
+        if time == timeline.mean and is_total:  # the terms of a sum must add up to it
+            term = tracer.scale(Value(signal, moments), 1 / timeline.n_steps).signal
+            return term, "sum", values / timeline.n_steps
         return signal, readouts[time], values
 
     def _network(self, output: str, readout: Readout) -> Network:

@@ -11,8 +11,10 @@ A tensor that depends on the model's input is *tracked*, and has a twin of *tags
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -51,6 +53,8 @@ _CONSTRUCTORS = {
     *("new_empty", "new_full", "new_ones", "new_zeros"),
     *("fill", "zero"),
 }
+# These can end a sum or a mean over the steps.
+_REDUCTIONS = {"add", "iadd", "radd", "mean", "sum"}
 
 # Takes the tracer and an operation's own arguments. Returns what the result holds, or a tracked tensor that equals it.
 Handler = Callable[..., Value | Tensor]
@@ -65,6 +69,7 @@ class Tracer(Tags, TorchFunctionMode):
         escapes: The modules that have taken values out of torch.
         scalings: For each signal that is another one times a factor, that other signal and the factor.
         logits: For each result of a softmax over the last axis, its input.
+        is_total: For each tensor that comes from a reduction over the steps, whether that is a sum and not a mean.
     """
 
     def __init__(self, builder: Builder, history: History, timeline: Timeline, handlers: Mapping[str, Handler]) -> None:
@@ -76,6 +81,7 @@ class Tracer(Tags, TorchFunctionMode):
         self.escapes: set[str] = set()
         self.scalings: dict[Signal, tuple[Signal, Array]] = {}
         self.logits: Any = WeakTensorKeyDictionary()
+        self.is_total: Any = WeakTensorKeyDictionary()
         self._handlers = handlers
 
     @property
@@ -137,6 +143,25 @@ class Tracer(Tags, TorchFunctionMode):
 
         full_name = getattr(func, "__name__", str(func))
         name = func.__self__.__name__ if full_name == "__get__" else full_name.strip("_")
+        totals = [self.is_total[operand] for operand in tracked if operand in self.is_total]
+        result = self._follow(name, func, args, kwargs, tracked)
+        self._note_total(name, args, args[0] if name == "setitem" else result, totals)
+        return result
+
+    def _note_total(self, name: str, args: Any, result: Any, operand_totals: list[bool]) -> None:
+        """Fill `is_total` for the result of an operation. A sum becomes a mean when it is divided by the steps."""
+        if operand_totals:
+            is_total = all(operand_totals) and not _divides_by(self.timeline.n_steps, name, args)
+        elif name in _REDUCTIONS and self.is_tracked(result) and self.is_mean_over_steps(result):
+            is_total = name != "mean"
+        else:
+            return
+        for leaf in filter(self.is_tracked, tree_leaves(result)):
+            self.is_total[leaf] = is_total
+
+    def _follow(self, name: str, func: Any, args: Any, kwargs: Any, tracked: list[Tensor]) -> Any:
+        """Run an operation on `tracked` tensors, in the way that its `name` calls for."""
+        full_name = getattr(func, "__name__", str(func))
         if name in self._handlers:
             return self._compute(name, func, args, kwargs)
         if name in _MOVES:
@@ -248,3 +273,11 @@ class Tracer(Tags, TorchFunctionMode):
     def _twin_or_index(self, x: Tensor) -> Tensor:
         """Return what stands for the argument `x` when an operation is applied to tags. Indices stay as they are."""
         return self.twin(x) if self.is_tracked(x) or x.is_floating_point() else x
+
+
+def _divides_by(divisor: int, name: str, args: Any) -> bool:
+    """Tell whether the operation `name` divides by `divisor`, or multiplies by its inverse."""
+    numbers = [float(each) for each in args if isinstance(each, Real) or (isinstance(each, Tensor) and not each.ndim)]
+    if "div" in name:
+        return divisor in numbers
+    return "mul" in name and any(math.isclose(number * divisor, 1) for number in numbers)
