@@ -356,6 +356,16 @@ def test_the_hidden_state_that_sinabs_saves_is_dropped(tmp_path):
     assert not model[1].v_mem.numel()
 
 
+def test_a_floor_that_the_sinabs_model_is_built_without_is_dropped_and_named(tmp_path):
+    import sinabs.layers
+
+    trained = nn.Sequential(nn.Linear(3, 2), sinabs.layers.IAF(min_v_mem=-1.0))
+    with pytest.warns(Notice, match=r"trained with a floor under the voltage \(1\.min_v_mem\)"):
+        model = loaded(trained.state_dict(), tmp_path, nn.Sequential(nn.Linear(3, 2), sinabs.layers.IAF()))
+    assert torch.equal(model[0].weight, trained[0].weight)
+    assert model[1].min_v_mem is None
+
+
 def test_weights_outside_the_model_are_named(tmp_path):
     with pytest.warns(Notice, match=r"start with 'body\.', and not head\.weight"):
         loaded(prefixed("body.", leaky().state_dict()) | {"head.weight": torch.ones(2)}, tmp_path, leaky())
