@@ -1,5 +1,8 @@
 import json
 import os
+import socket
+import subprocess
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,3 +64,25 @@ def needs():
         return name
 
     return check
+
+
+@pytest.fixture
+def torchrun(tmp_path):
+    """Run a command as a cluster of two processes on this machine, and return its JSON."""
+
+    def invoke(*args):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        launch = [
+            "-m",
+            "torch.distributed.run",
+            "--nproc-per-node=2",
+            "--master-addr=127.0.0.1",
+            f"--master-port={port}",
+        ]
+        command = [sys.executable, *launch, "-m", "spikerig", *map(str, args), "--device", "cpu", "--json"]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False, cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    return invoke

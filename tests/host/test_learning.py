@@ -3,9 +3,6 @@ import itertools
 import json
 import os
 import shutil
-import socket
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -260,22 +257,7 @@ def test_a_batch_that_cannot_fit_is_refused_at_once(cli, tmp_path):
     assert "lower --batch-size" in cli("train", "--data", "digits", *options, "--out", tmp_path).stderr
 
 
-def test_two_processes_train_and_evolve_as_one_does(cli, tmp_path):
-    def torchrun(*args):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        launch = [
-            "-m",
-            "torch.distributed.run",
-            "--nproc-per-node=2",
-            "--master-addr=127.0.0.1",
-            f"--master-port={port}",
-        ]
-        command = [sys.executable, *launch, "-m", "spikerig", *map(str, args), "--device", "cpu", "--json"]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False, cwd=tmp_path)
-        assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout)
-
+def test_two_processes_train_and_evolve_as_one_does(cli, torchrun, tmp_path):
     options = ("--data", "digits", "--model", "sew-tiny", "--width", 8, "--epochs", 3)
     assert torchrun("train", *options, "--out", tmp_path / "a")["test_accuracy"] > 0.85
     evolve = ("evolve", tmp_path / "a", "--generations", 2, "--out")

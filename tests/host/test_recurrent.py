@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import spikerig
 from spikerig.host.data.splits import Batch as Sequences
@@ -233,3 +234,10 @@ def test_a_gain_is_judged_by_samples_and_not_by_their_steps():
     right = np.tile([1.0, 0], (100, 1))
     gain = Score([right] * 4, split).gain_over(Score([right] * 3 + [-right], split))
     assert (gain.mean, gain.is_noise) == (pytest.approx(0.25), True)
+
+
+def test_two_processes_train_it_and_log_its_curves(sweeps, torchrun, tmp_path):
+    options = ("--model", "rsnn", "--width", 48, "--decay-groups", 2, "--batch-size", 16, "--epochs", 8)
+    assert torchrun("train", "--data", sweeps, *options, "--out", "run")["test_accuracy"] > 0.85
+    losses = EventAccumulator(str(tmp_path / "run" / "tensorboard")).Reload().Scalars("training/loss")
+    assert len(losses) == 8
