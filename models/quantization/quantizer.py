@@ -33,7 +33,7 @@ from spikerig.models.quantization.remedies import (
     round_uniformly,
     round_with_remedies,
 )
-from spikerig.models.quantization.rewrites import fold_filters, shift_resets_to_zero
+from spikerig.models.quantization.rewrites import fold_filters, raise_negative_thresholds, shift_resets_to_zero
 from spikerig.models.quantization.rounding_error import estimate_error
 from spikerig.models.quantization.uniform_rounding import UniformRounding
 from spikerig.support.arrays import as_count
@@ -117,6 +117,8 @@ class Quantizer:
         for name, population in net.populations.items():
             _check_inherited_form(name, population)
         self.net = shift_resets_to_zero(net if uniform else fold_filters(net, keep=self.clip))
+        if not uniform:
+            self.net = raise_negative_thresholds(self.net, keep=self.clip)
         check_chip(self.net, chip)
         self.forms = {name: self._form(name) for name in self.net.neurons}
         self.filters = {name for name, form in self.forms.items() if form.is_filter}

@@ -1,6 +1,7 @@
 """`train --pretrain NET`: fine-tuning a network that has no torch model."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -174,6 +175,7 @@ def long_delays():
     [
         (lambda: classifier(current_decay=0.5), None),
         (lambda: classifier(current_decay=0.5, reset="value", reset_delay=False, reset_voltage=-0.3), None),
+        (lambda: classifier(threshold=np.linspace(-0.2, 1, 24)), None),
         (adapting, "'hidden' no longer adapts: 'slow' was removed."),
         (filtering, "'slow' has lost its memory, and passes its input on at once."),
         (quick_cycle, "hidden -> inhibitory takes a step longer, since it is in a cycle."),
@@ -187,7 +189,10 @@ def test_each_network_gets_a_form_that_lava_runs(make, change):
 
 
 def test_nothing_is_given_up_if_lava_could_not_run_the_result_either():
-    net = classifier(threshold=-0.5, refractory=3, reset_delay=False)
+    relays = {f"relay{number}": LIF(24, voltage_decay=0, threshold=0.5) for number in range(64)}
+    detour = [OneToOne(source, target) for source, target in pairwise(["hidden", *relays])]
+    net = with_parts(relays, [*detour, Dense("relay63", "out", np.eye(4, 24))])  # the direct path must wait too long
+    net = replace(net, populations={**net.populations, "hidden": LIF(24, refractory=3)})
     assert in_lava_form(net, 4, N_STEPS) == (net, [])
 
 

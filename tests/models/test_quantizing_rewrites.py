@@ -9,7 +9,7 @@ import spikerig
 from spikerig import LIF, Conv, Delayed, Dense, Input, Integrator, Network, OneToOne, UnsupportedError
 from spikerig.models.chips import STATE_MAX
 from spikerig.models.quantization import quantize_uniformly
-from spikerig.models.quantization.rewrites import fold_filters, shift_resets_to_zero
+from spikerig.models.quantization.rewrites import fold_filters, raise_negative_thresholds, shift_resets_to_zero
 from spikerig.targets.lava import plan
 
 RNG = np.random.default_rng(0)
@@ -171,6 +171,29 @@ def test_a_start_and_a_reset_that_are_equal_shift_to_zero():
     assert not shifted["h"].start_voltage.any()
     assert not shifted["h"].reset_voltage.any()
     assert np.array_equal(output(shifted), output(net))
+
+
+LEARNED_THRESHOLDS = np.r_[-0.3, -0.02, 0, np.linspace(0.5, 1, 27)]
+BELOW_ZERO = {
+    "to zero": {},
+    "to zero, at a tie, with a current": {"inclusive": True, "current_decay": 0.5},
+    "to a value over the threshold": {"reset_voltage": 0.6},
+    "subtracting": {"reset": "subtract"},
+    "subtracting late": {"reset": "subtract", "reset_delay": True},
+    "subtracting late, with a current": {"reset": "subtract", "reset_delay": True, "current_decay": 0.5},
+}
+
+
+@pytest.mark.parametrize("case", BELOW_ZERO)
+def test_thresholds_below_zero_are_raised_without_changing_a_spike(case):
+    neurons = LIF(30, threshold=LEARNED_THRESHOLDS, voltage_decay=0.8, voltage_bias=-0.2, **BELOW_ZERO[case])
+    net = layer(neurons, 3 * (WEIGHTS - WEIGHTS.mean(axis=1, keepdims=True)))
+    assert output(net)[..., :3].std(axis=(0, 1)).all()
+    raised = raise_negative_thresholds(shift_resets_to_zero(net))
+    assert np.array_equal(output(raised), output(net))
+    on_chip = spikerig.quantize(net)
+    assert not plan.obstacles(on_chip)
+    assert error(net, on_chip) < 0.15
 
 
 def filtered(filters, projections, **fields):
