@@ -28,6 +28,7 @@ _MAX_GAP_S = 60
 _CHANCE = 1e-5  # that independent channels reach the threshold in a bin: at most once in 17 minutes, on average
 _BLOCK_BINS = 3000  # the background is measured anew in each 30 s, since it drifts
 _WINDOW_BINS = 20  # it is the median of the means over 200 ms, which bursts hardly raise
+_SUDDEN_CHANNELS = 1  # a background that is this much higher in a neighbouring block has changed suddenly
 _EDGE_TOLERANCE = 1e-6  # of a bin, so that a time on an edge is in the later bin, however it was rounded
 _CHUNK_SPIKES = 2**20
 
@@ -142,8 +143,10 @@ def _floor_and_threshold(active: Array, is_heard: Array) -> tuple[Array, Array]:
         else:  # every bin is partly blind
             floors[block] = backgrounds[block] = np.median(active[first:end])
     # A block that holds a sudden change, such as a pause in the recording, must not take its busier part for bursts.
-    floors = maximum_filter1d(floors, size=3)
-    backgrounds = maximum_filter1d(backgrounds, size=3)
+    busiest_nearby = maximum_filter1d(backgrounds, size=3)
+    is_beside_a_change = busiest_nearby - backgrounds > _SUDDEN_CHANNELS
+    floors = np.where(is_beside_a_change, maximum_filter1d(floors, size=3), floors)
+    backgrounds = np.where(is_beside_a_change, busiest_nearby, backgrounds)
     thresholds = np.fmax(poisson.isf(_CHANCE, backgrounds) + 1, LEAST_CHANNELS)
     sizes = np.diff(block_edges)
     return np.repeat(floors.astype(np.int32), sizes), np.repeat(thresholds.astype(np.int32), sizes)
