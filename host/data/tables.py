@@ -285,7 +285,8 @@ def _label_remarks(path: Path, text: pd.Series[str], labels: Array, features: Ma
         remarks.append(remark)
 
     for name, column in features.items():
-        if column.names and pd.Series(labels[has_label]).groupby(column.values[has_label]).nunique().max() == 1:
+        has_categories = column.names or column.kind == table_columns.BOOLEANS
+        if has_categories and pd.Series(labels[has_label]).groupby(column.values[has_label]).nunique().max() == 1:
             remarks.append(
                 f"Each category of '{name}' has only one label, so that column gives the label away. "
                 "If it names a source, such as a patient, pass it as --group."

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.stats import binomtest
 
 from spikerig.host.data.table_roles import FEATURE, Treatment
 from spikerig.host.features.extraction import RESERVOIR_METHODS, Findings, Rounding, Sample
@@ -26,6 +27,7 @@ METHOD_TITLES = {
 RATE_UNIT = "Rate, Hz"
 STATE_UNIT = "State"
 ANDREWS_CAPTION = "Each line is a group's median curve of the principal components, between its quartiles."
+_SIGNIFICANCE = 0.05
 _MOST_COLUMNS_LISTED = 30  # in a wider table, the columns that are treated alike share a line
 _MOST_DRAWN_COLUMNS = 1000  # finding the best two of many more would take gigabytes
 
@@ -57,7 +59,18 @@ def scores(found: Scores, method: str, cases: str, raw_title: str = METHOD_TITLE
         rows = [(title, f"{value:.1%}", f"{found.commonest_share:.1%}") for title, value in named]
         table = Table([heading, ">Accuracy", ">Commonest class"], rows)
         difference = str(found.gain)
-    return Section("Do the features help?", f"The features make a difference of {difference}.", table)
+    text = f"The features make a difference of {difference}."
+    if _may_be_guessing(found):
+        text += " They are not shown to beat always answering the commonest class."
+    return Section("Do the features help?", text, table)
+
+
+def _may_be_guessing(found: Scores) -> bool:
+    """Tell whether chance explains the features' accuracy. On noise they can still beat an unlucky raw readout."""
+    if found.commonest_share is None:
+        return False
+    n_right = round(found.value * found.cases)
+    return bool(binomtest(n_right, found.cases, found.commonest_share, alternative="greater").pvalue > _SIGNIFICANCE)
 
 
 def clusters(cluster_of_row: Array, silhouette: float | None) -> Section:

@@ -13,7 +13,7 @@ from sklearn.metrics import r2_score
 from spikerig import InputError
 from spikerig.features import EchoStateClassifier, EchoStateReservoir
 from spikerig.host.data.tables import read_table
-from spikerig.host.features import extraction, scoring
+from spikerig.host.features import extraction, report, scoring
 
 MIXED = """\
 size,ok,seen,site,kind
@@ -207,3 +207,16 @@ def test_probabilities_are_calibrated():
     model = EchoStateClassifier().fit(x[:300], labels[:300])
     confidence = model.predict_proba(x[300:]).max(axis=1)
     assert confidence.mean() == pytest.approx(model.score(x[300:], labels[300:]), abs=0.04)
+
+
+def test_a_boolean_that_gives_the_label_away_is_pointed_out(read):
+    rows = "".join(f"{i * 0.7},{('no', 'yes')[i % 2]},{i % 2}\n" for i in range(8))
+    assert "'alive' has only one label" in read("x,alive,kind\n" + rows, label="kind").remarks[0]
+
+
+@pytest.mark.parametrize(("n_right", "is_doubted"), [(55, True), (70, False)])
+def test_beating_the_raw_columns_is_not_taken_for_beating_chance(n_right, is_doubted):
+    truth = np.arange(100) % 2
+    answers = np.where(np.arange(100) < n_right, truth, 1 - truth)
+    found = scoring.compare(answers, 1 - truth, truth, is_regression=False, units=None)
+    assert ("not shown to beat" in report.scores(found, "esn", "").text) == is_doubted
