@@ -48,14 +48,14 @@ class Filter(NamedTuple):
 
 
 class Feedback(NamedTuple):
-    """A synapse from each neuron to itself, with a weight in integer units that is a multiple of 64."""
+    """A synapse from each neuron to itself. For rounded neurons, its weight is a multiple of 64 integer units."""
 
     weight: Array
     delay: int
 
 
 class Deployed(NamedTuple):
-    """Rounded neurons as the integer network holds them, with the synapses that they then need."""
+    """Neurons in a form that the chip can hold, with the synapses that they then need."""
 
     neurons: Neuron
     feedback: Sequence[Feedback] = ()
@@ -146,6 +146,10 @@ class IntegerForm(ABC, Generic[Kind]):
     def with_zero_reset(self) -> Self:
         """Return float neurons that give the same spikes, with a reset to zero if a shift of the voltage does that."""
         return self
+
+    def with_raised_threshold(self) -> Deployed | None:
+        """Return float neurons that give the same spikes with no threshold below zero, or None to leave these be."""
+        return None
 
     def as_filter(self) -> Filter | None:
         """Return the filter that these float neurons amount to, if they do."""

@@ -236,6 +236,23 @@ class LIFForm(IntegerForm[LIF]):
             reset_voltage=0,
         )
 
+    def with_raised_threshold(self) -> Deployed | None:
+        """Shift the voltages up. A reset takes the shift away, so a synapse from each neuron to itself refunds it."""
+        lif = self.neurons
+        if self._has_own_dynamics() or lif.refractory or not (lif.threshold < 0).any():
+            return None
+        shift = np.where(lif.threshold > 0, 0, -lif.threshold.min() - lif.threshold)
+        raised = replace(
+            lif,
+            threshold=lif.threshold + shift,
+            start_voltage=lif.start_voltage + shift,
+            voltage_bias=lif.voltage_bias + (1 - lif.voltage_decay) * shift,
+        )
+        refund = shift if lif.reset_delay else shift * lif.voltage_decay
+        cancellation = -refund * lif.current_decay  # the refund enters the current, where it would linger
+        synapses = [Feedback(refund, delay=1), Feedback(cancellation, delay=2)]
+        return Deployed(raised, [synapse for synapse in synapses if synapse.weight.any()])
+
     def with_input_filter(self, input_filter: Filter) -> Self | None:
         fields = fields_with_filter(self.neurons, input_filter)
         return self.with_fields(**fields) if fields and not self._has_own_dynamics() else None

@@ -15,7 +15,6 @@ import numpy as np
 from spikerig.models.ir.network import Network
 from spikerig.models.ir.plasticity import STDP
 from spikerig.models.ir.projections import MAX_DELAY, OneToOne, Projection
-from spikerig.models.neurons import LIF
 from spikerig.models.neurons.integer_form import Filter
 from spikerig.models.quantization.outliers import for_each_weight, has_shared_weights
 
@@ -41,26 +40,15 @@ def raise_negative_thresholds(net: Network, keep: Collection[str] = ()) -> Netwo
 
     Their resets must be to zero or by subtraction. The populations that `keep` names stay as they are.
     """
-    for name, lif in net.neurons.items():
-        if type(lif) is LIF and name not in keep and not lif.refractory and (lif.threshold < 0).any():
-            raised, synapses = _raised(name, lif)
-            net = replace(net, populations={**net.populations, name: raised}, projections=[*net.projections, *synapses])
+    for name, neurons in net.neurons.items():
+        form = neurons.integer_form()
+        raised = form.with_raised_threshold() if form and name not in keep else None
+        if raised is None:
+            continue
+        populations = {**net.populations, name: raised.neurons}
+        synapses = [OneToOne(name, name, synapse.weight, delay=synapse.delay) for synapse in raised.feedback]
+        net = replace(net, populations=populations, projections=[*net.projections, *synapses])
     return net
-
-
-def _raised(name: str, lif: LIF) -> tuple[LIF, list[Projection]]:
-    """Return the shifted neurons, and synapses from each to itself that give back the shift, which a reset takes."""
-    shift = np.where(lif.threshold > 0, 0, -lif.threshold.min() - lif.threshold)
-    raised = replace(
-        lif,
-        threshold=lif.threshold + shift,
-        start_voltage=lif.start_voltage + shift,
-        voltage_bias=lif.voltage_bias + (1 - lif.voltage_decay) * shift,
-    )
-    refund = shift if lif.reset_delay else shift * lif.voltage_decay
-    cancellation = -refund * lif.current_decay  # the refund enters the current, where it would linger
-    by_delay = {1: refund, 2: cancellation}
-    return raised, [OneToOne(name, name, weight, delay=delay) for delay, weight in by_delay.items() if weight.any()]
 
 
 def fold_filters(net: Network, keep: Collection[str] = ()) -> Network:
