@@ -112,12 +112,15 @@ def filled_cells(text: pd.Series[str]) -> pd.Series[str]:
 
 
 def one_spelling(names: Array) -> Array:
-    """Give one spelling to the `names` that differ only in letter case or spacing, unless they are very short."""
+    """Give one spelling to the `names` that differ only in letter case, spacing or a full stop at the end.
+
+    Very short names are left as they are.
+    """
     spellings, spelling_of_row = np.unique(names, return_inverse=True)
     first_spellings: dict[str, str] = {}
     chosen = []
     for spelling in spellings:
-        key = folded(spelling) if len(spelling) > _LONGEST_CASED_NAME else spelling
+        key = folded(spelling).removesuffix(".") if len(spelling) > _LONGEST_CASED_NAME else spelling
         chosen.append(first_spellings.setdefault(key, spelling))
     return np.array(chosen, names.dtype)[spelling_of_row]
 

@@ -220,3 +220,8 @@ def test_beating_the_raw_columns_is_not_taken_for_beating_chance(n_right, is_dou
     answers = np.where(np.arange(100) < n_right, truth, 1 - truth)
     found = scoring.compare(answers, 1 - truth, truth, is_regression=False, units=None)
     assert ("not shown to beat" in report.scores(found, "esn", "").text) == is_doubted
+
+
+def test_a_full_stop_after_a_class_does_not_make_another_class(read):
+    table = read("x,outcome\n1.5,well.\n2.5,worse\n0.5,well\n", "outcome")
+    assert table.labels.tolist() == ["well", "worse", "well"]

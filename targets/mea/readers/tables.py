@@ -24,6 +24,9 @@ _MAX_QUOTED = 40  # characters of a bad cell that an error shows
 _NO_NAME = {"", "NA", "N/A", "#N/A", "NAN", "NULL", "NONE", "-", "?"}
 _WHOLE_DECIMAL = re.compile(r"\d+[.,]0+|\d\.\d+E\+\d\d")  # a channel's number as a float, such as 3.0 or 3.00e+00
 _GROUPED_THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
+# Digits whose grouping cannot be mistaken, as in 1 204.5, 1'204.5 and 1.204,5.
+_GROUPED_BY_SPACES = re.compile(r"[1-9]\d{0,2}([ ']\d{3})+([.,]\d*)?")
+_GROUPED_BY_POINTS = re.compile(r"[1-9]\d{0,2}(\.\d{3})+,\d*")
 _SPREADSHEET_ERROR = re.compile(r"#N/A|#NV|#\S+[!?]")  # such as #DIV/0!
 _WITH_UNIT = re.compile(r"(?P<number>.*\d) ?(?P<unit>[^\W\d]+)")  # such as 0.25 s
 # Times of unknown unit cannot be milliseconds if that would put this share of a channel's spikes within 1 ms of the
@@ -131,8 +134,12 @@ class _Table:
 
     def _time(self, cell: str) -> float:
         number = cell
+        if _GROUPED_BY_SPACES.fullmatch(cell):
+            number = re.sub("[ ']", "", cell)
+        elif _GROUPED_BY_POINTS.fullmatch(cell):
+            number = cell.replace(".", "")
         if "," in cell and (self._has_decimal_commas or not _GROUPED_THOUSANDS.fullmatch(cell)):
-            number = cell.replace(",", ".")
+            number = number.replace(",", ".")
             self._has_decimal_commas = True
         elif "," in cell:
             if cell.count(",") == 1 and "." not in cell:
