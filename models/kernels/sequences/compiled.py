@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -59,9 +60,9 @@ def _weight_gradient(activity: Tensor, grad_drive: Tensor) -> Tensor:
     return by_source[:, :n_targets].T
 
 
-def _product(x: Tensor, matrix: Tensor) -> Tensor:
+def _product(x: Tensor, matrix: Tensor, multiply: Callable[[Array, Array, Array], None]) -> Tensor:
     product = buffers.empty(*x.shape[:-1], matrix.shape[1])
-    loops.multiply(_rows(x), _aligned_copy(matrix), _rows(product))
+    multiply(_rows(x), _aligned_copy(matrix), _rows(product))
     return product
 
 
@@ -91,7 +92,7 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return _product(x, weight.T)
+        return _product(x, weight.T, loops.multiply)
 
     @staticmethod
     @once_differentiable
@@ -99,7 +100,7 @@ class _Project(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         grad_drive = grad_drive.contiguous()
         needs_grad_x, needs_grad_weight = ctx.needs_input_grad
-        grad_x = _product(grad_drive, weight) if needs_grad_x else None
+        grad_x = _product(grad_drive, weight, loops.multiply_dense) if needs_grad_x else None
         grad_weight = _weight_gradient(x, grad_drive) if needs_grad_weight else None
         return grad_x, grad_weight
 
@@ -153,7 +154,7 @@ class _Fire(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_spikes: Tensor) -> tuple[Tensor | None, ...]:
         weight, currents, voltages, arrivals = ctx.saved_tensors
-        _, n_steps, n_neurons = currents.shape
+        n_samples, n_steps, n_neurons = currents.shape
         grad_drive = buffers.empty(*currents.shape)
         grad_table = currents.new_zeros(loops.N_LEARNED, n_neurons)
         loops.fire_backward(
@@ -165,8 +166,8 @@ class _Fire(torch.autograd.Function):
             voltages.numpy(),
             grad_drive.numpy(),
             grad_table.numpy(),
-            buffers.empty(n_steps + int(ctx.delays.max()), n_neurons).zero_().numpy(),
-            buffers.empty(3, n_neurons).numpy(),
+            buffers.empty(n_steps + int(ctx.delays.max()), n_samples, n_neurons).zero_().numpy(),
+            buffers.empty(3, n_samples, n_neurons).zero_().numpy(),
         )
         grad_weight = _weight_gradient(arrivals, grad_drive) if len(weight) else None
         return grad_drive, grad_weight, *grad_table, None, None

@@ -82,6 +82,22 @@ def multiply(left: Array, right: Array, product: Array) -> None:
 
 
 @_loop
+def multiply_dense(left: Array, right: Array, product: Array) -> None:
+    """Do what `multiply` does, for a `left` with few zeros. Each load from `right` serves two rows of `left`."""
+    for start in range(0, right.shape[1], WIDTH):
+        for row in range(0, len(left), 2):
+            next_row = min(row + 1, len(left) - 1)
+            total = splat(0)
+            next_total = splat(0)
+            for column in range(len(right)):
+                block = load(right[column], start)
+                total = multiply_add(splat(left[row, column]), block, total)
+                next_total = multiply_add(splat(left[next_row, column]), block, next_total)
+            store(product[row], start, total)
+            store(product[next_row], start, next_total)
+
+
+@_loop
 def add_transposed_product(left: Array, right: Array, total: Array) -> None:
     """Add `left.T @ right` to `total`. That is a weight's gradient, from its sources' activity and its targets'."""
     for start in range(0, right.shape[1], WIDTH):
@@ -207,44 +223,44 @@ def fire_backward(
 ) -> None:
     """Run `fire_forward` backwards. Set `grad_drive`, and add to `grad_table`.
 
+    The samples go through each step together, so that the recurrent weights are loaded once for several of them.
     `weight_by_target` has one row for each target. `grad_arrivals` is working memory of (steps + longest delay,
-    neurons) that holds zeros, and `scratch` is working memory of (3, neurons).
+    samples, neurons), and `scratch` of (3, samples, neurons). Both must hold zeros.
     """
     n_samples, n_steps, n_neurons = currents.shape
     is_recurrent = len(weight_by_target) > 0
     grad_next_current = scratch[0]
     grad_next_voltage = scratch[1]
     grad_from_layer = scratch[2]  # what a spike's gradient gains through the recurrent weights
-    for sample in range(n_samples):
-        scratch[:] = 0
-        for t in range(n_steps - 1, -1, -1):
+    for t in range(n_steps - 1, -1, -1):
+        for sample in range(n_samples):
             if is_recurrent:
                 for neuron in range(n_neurons):
-                    grad_from_layer[neuron] = grad_arrivals[t + delays[neuron], neuron]
+                    grad_from_layer[sample, neuron] = grad_arrivals[t + delays[neuron], sample, neuron]
 
             for start in range(0, n_neurons, WIDTH):
                 voltage = load(voltages[sample, t], start)
                 threshold = load(table[THRESHOLD], start)
-                later_current = load(grad_next_current, start)
-                later_voltage = load(grad_next_voltage, start)
+                later_current = load(grad_next_current[sample], start)
+                later_voltage = load(grad_next_voltage[sample], start)
                 _add_product(grad_table[CURRENT_DECAY], start, later_current, load(currents[sample, t], start))
                 _add_product(grad_table[VOLTAGE_DECAY], start, later_voltage, _after_reset(voltage, table, start))
 
                 distance = splat(1) + load(table[SHARPNESS], start) * magnitude(voltage - threshold)
-                grad_spike = load(grad_spikes[sample, t], start) + load(grad_from_layer, start)
+                grad_spike = load(grad_spikes[sample, t], start) + load(grad_from_layer[sample], start)
                 kept = where_above(voltage, threshold, load(table[KEPT_BY_RESET], start), splat(1))
                 grad_voltage = later_voltage * load(table[VOLTAGE_DECAY], start) * kept
                 grad_voltage = _flushed(grad_voltage + grad_spike / (distance * distance))
                 grad_current = _flushed(later_current * load(table[CURRENT_DECAY], start) + grad_voltage)
                 _add_product(grad_table[VOLTAGE_BIAS], start, grad_voltage, splat(1))
-                store(grad_next_voltage, start, grad_voltage)
-                store(grad_next_current, start, grad_current)
+                store(grad_next_voltage[sample], start, grad_voltage)
+                store(grad_next_current[sample], start, grad_current)
                 store(grad_drive[sample, t], start, grad_current)
 
-            if is_recurrent:
-                for start in range(0, n_neurons, WIDTH):
-                    store(grad_arrivals[t], start, _weighted_rows(grad_next_current, weight_by_target, start))
+        if is_recurrent:
+            multiply_dense(grad_next_current, weight_by_target, grad_arrivals[t])
 
+    for sample in range(n_samples):
         for start in range(0, n_neurons, WIDTH):
             first_voltage = load(table[START_VOLTAGE], start)
-            _add_product(grad_table[VOLTAGE_DECAY], start, load(grad_next_voltage, start), first_voltage)
+            _add_product(grad_table[VOLTAGE_DECAY], start, load(grad_next_voltage[sample], start), first_voltage)
