@@ -24,7 +24,8 @@ from spikerig.models.ir.projections import Conv, Dense, OneToOne, Sparse
 from spikerig.models.neurons import LIF, Graded, Input
 from spikerig.models.passes import retime
 from spikerig.sim.recording import Recording
-from spikerig.sim.signals import Inputs, Signals, by_port, encode, extent, signal_dtype
+from spikerig.sim.signals import Inputs, Signals, encode, extent, signal_dtype
+from spikerig.sim.step_input import StepEncoder
 from spikerig.support import progress
 from spikerig.support.arrays import Array, check_free_memory
 from spikerig.support.errors import InputError, TargetError, UnsupportedError, check_choice
@@ -194,6 +195,7 @@ class Link(ABC):
     def __init__(self, net: Network) -> None:
         self.net = net
         self._closed = False
+        self._encoder = StepEncoder(net)
         try:
             self.latency = retime(net).start[net.output]
         except UnsupportedError:  # no pipelined target can run it, so there is none to keep in step with
@@ -202,12 +204,7 @@ class Link(ABC):
     def step(self, x: Inputs) -> Array:
         """Feed one step of input, shaped like the port, and return one step of output."""
         self._check_open()
-        arrays = by_port(self.net, x)
-        for name, array in arrays.items():
-            if array.shape != self.net[name].shape:
-                raise InputError(f"One step of '{name}' has shape {self.net[name].shape}, not {array.shape}.")
-        one_sample_of_one_step = {name: array[None, None] for name, array in arrays.items()}
-        return self._step(encode(self.net, one_sample_of_one_step))
+        return self._step(self._encoder.encode(x))
 
     def reset(self) -> None:
         """Bring the network back to rest."""

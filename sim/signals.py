@@ -113,6 +113,11 @@ def check_units(net: Network, arrays: Mapping[str, Array]) -> None:
             )
 
 
+def is_dark_step(port: Input, high: float) -> bool:
+    """Tell whether `check_units` might refuse a single step whose greatest value is `high`, if it has fractions."""
+    return _takes_pixels(port) and high <= _FAINT * port.high
+
+
 def _is_faint(x: Array, port: Input) -> bool:
     """Tell whether many values, not all alike, are all near zero. The scan stops at the first sample that is not."""
     if x.size < _ENOUGH_VALUES or x.dtype.kind not in "biuf":

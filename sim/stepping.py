@@ -8,6 +8,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
@@ -15,6 +17,9 @@ from spikerig.models.ir.network import Network
 from spikerig.sim.backend import Backend, Link, Trace, empty_trace
 from spikerig.sim.signals import Signals, extent, signal_dtype
 from spikerig.support.arrays import Array
+
+# Takes one sample through the one step in the signals, and returns a new array of what the output emits in that step.
+Step: TypeAlias = Callable[[Signals], Array]
 
 
 class Simulation(ABC):
@@ -60,25 +65,30 @@ class SteppingBackend(Backend):
             yield trace._replace(weights=simulation.final_weights() if steps_done == n_steps else {})
 
     def connect(self, net: Network) -> Link:
-        return SimulationLink(net, lambda: self.begin(net, 1))
+        return LocalLink(net, lambda: partial(_advance_one_step, net, self.begin(net, 1)))
 
 
-class SimulationLink(Link):
-    """A closed loop around a simulation of one sample, which `begin` starts. Each output comes `latency` steps late."""
+def _advance_one_step(net: Network, simulation: Simulation, signals: Signals) -> Array:
+    trace = empty_trace(net, 1, 1, [net.output], voltages=False)
+    simulation.advance(signals, trace)
+    output: Array = trace.activity[net.output][0, 0]
+    return output
 
-    def __init__(self, net: Network, begin: Callable[[], Simulation]) -> None:
+
+class LocalLink(Link):
+    """A closed loop around one sample, which `start` begins from rest. Each output is held back for `latency` steps."""
+
+    def __init__(self, net: Network, start: Callable[[], Step]) -> None:
         super().__init__(net)
-        self._begin = begin
+        self._start = start
         self._reset()
 
     def _reset(self) -> None:
         output = self.net.output
-        self._simulation = self._begin()
+        self._next_output = self._start()
         self._answers = deque(np.zeros((self.latency, *self.net[output].shape), signal_dtype(self.net, output)))
 
     def _step(self, signals: Signals) -> Array:
-        trace = empty_trace(self.net, 1, 1, [self.net.output], voltages=False)
-        self._simulation.advance(signals, trace)
-        self._answers.append(trace.activity[self.net.output][0, 0])
+        self._answers.append(self._next_output(signals))
         answer: Array = self._answers.popleft()
         return answer

@@ -7,7 +7,7 @@ A network goes through three phases:
 3. The kernels, in the modules named `*_kernel.py`, run that data.
 
 This module cuts a run into pieces that fit in the cache: *chunks* of samples, which threads run side by side, and
-*spans* of steps, which follow one another.
+*spans* of steps, which follow one another. A closed loop goes through `loops.py` instead.
 
 A *stage* is one population, or one cycle of them. A *circuit* is a whole network that runs step by step, without
 stages. To *recruit* is to set idle threads to work on the same sample.
@@ -33,6 +33,7 @@ from spikerig.models.ir.projections import Conv, Dense, OneToOne, Sparse
 from spikerig.sim import stepping
 from spikerig.sim.backend import Link, Trace, empty_trace
 from spikerig.sim.engine import neurons, paths, threads
+from spikerig.sim.engine.loops import start_loop
 from spikerig.sim.engine.paths import describe_paths
 from spikerig.sim.engine.plan import ALL_FAST_PATHS, FastPaths, PathChoice
 from spikerig.sim.engine.program import Program, Simulation
@@ -113,7 +114,7 @@ class Engine(stepping.SteppingBackend):
 
     def connect(self, net: Network) -> Link:
         """One step is too little work to share among threads, so a closed loop recruits none."""
-        return stepping.SimulationLink(net, lambda: Simulation(self._program(net), carries=True))
+        return stepping.LocalLink(net, lambda: start_loop(net, self._program(net)))
 
     def _program(self, net: Network, n_steps: int | None = None, voltages: bool = False) -> Program:
         """Compile a network for a run, once for as long as the network lives. `n_steps` is None if it is open-ended."""

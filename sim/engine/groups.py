@@ -7,7 +7,7 @@ of another. A *team* is the threads that run one sample, each with a *share* of 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
@@ -16,13 +16,15 @@ from scipy import sparse
 
 from spikerig.models.ir.network import Network
 from spikerig.sim.engine import bulk, layout, teams
-from spikerig.sim.engine.group_data import NOT_RECORDED, GroupCode, Member, Recorder, Role, Synapses
+from spikerig.sim.engine.group_data import NOT_RECORDED, GroupCode, GroupState, Member, Recorder, Role, Synapses
+from spikerig.sim.engine.group_kernel import run_group
 from spikerig.sim.engine.neurons import KernelForm, Rule
 from spikerig.sim.engine.plan import GroupPlan
 from spikerig.sim.engine.stdp import Plasticity
 from spikerig.sim.engine.stdp_kernel import Learning, Memory
 from spikerig.sim.engine.structs import struct_array
 from spikerig.support.arrays import Array, aligned
+from spikerig.support.dispatch import version_for
 from spikerig.support.errors import UnsupportedError
 
 _MOST_NEURON_SLOTS = 2**30  # neurons times depth, so that they can be numbered in 32 bits
@@ -101,15 +103,39 @@ class Group:
             recorded: The populations to record, each with its columns of `out`.
             voltages: Filled with every neuron's voltages, as (samples, steps, size), unless it is None.
         """
-        columns = np.array([recorded[name].start if name in recorded else NOT_RECORDED for name in self.parts])
-        if voltages is None:
-            recorder = Recorder(out, columns, with_voltages=False, voltages=_UNUSED_VOLTAGES)
-        else:
-            recorder = Recorder(out, columns, with_voltages=True, voltages=voltages)
+        recorder = self._recorder(out, recorded, voltages)
         learning = None
         if self.plasticity and running.memory:
             learning = Learning(self.plasticity.wiring, running.memory, self.plasticity.draws(now, out.shape[1]))
         running.team.advance(now, drive, recorder, learning)
+
+    def start_loop(self, drive: Array, out: Array, recorded: Mapping[str, slice]) -> Callable[[int], None]:
+        """Start one sample from rest, and return a function that runs the step whose number it is given.
+
+        The arguments are as in `advance`, for one step. Each step reads `drive`, and overwrites `out`.
+        """
+        code = self.code
+        state = GroupState.at_rest(code, self._start_voltages, n_samples=1)
+        recorder = self._recorder(out, recorded, voltages=None)
+        learning = None
+        if self.plasticity:
+            learning = Learning(self.plasticity.wiring, self.plasticity.at_rest(1), self.plasticity.draws(0, 1))
+            coming_draws = self.plasticity.draws_by_step()
+        run = version_for(run_group, code, state, 0, drive, recorder, learning, 0, teams.UNUSED_MAILBOXES)
+
+        def run_step(now: int) -> None:
+            out.fill(0)
+            if learning:
+                learning.draws[0] = next(coming_draws)
+            run(code, state, now, drive, recorder, learning, 0, teams.UNUSED_MAILBOXES)
+
+        return run_step
+
+    def _recorder(self, out: Array, recorded: Mapping[str, slice], voltages: Array | None) -> Recorder:
+        columns = np.array([recorded[name].start if name in recorded else NOT_RECORDED for name in self.parts])
+        if voltages is None:
+            return Recorder(out, columns, with_voltages=False, voltages=_UNUSED_VOLTAGES)
+        return Recorder(out, columns, with_voltages=True, voltages=voltages)
 
     @cached_property
     def _shares(self) -> list[GroupCode]:

@@ -55,6 +55,13 @@ class Layer(NamedTuple):
     table: Array
     start_voltages: Array | None  # None if all are zero
 
+    def at_rest(self, n_samples: int, size: int) -> Array:
+        """Return the state from which `n_samples` samples of its `size` neurons start."""
+        state = np.zeros((n_samples, N_STATE_ROWS, size))
+        if self.start_voltages is not None:
+            state[:, VOLTAGE] = self.start_voltages
+        return state
+
 
 class Join(NamedTuple):
     """A stage of one population whose drive is its activity."""
@@ -159,7 +166,7 @@ class Simulation(stepping.Simulation):
 
     def __init__(self, program: Program, carries: bool, recruit: Recruit | None = None) -> None:
         if carries:
-            _check_delay_lines(program)
+            check_delay_lines(program)
         self.program = program
         self.now = 0
         self._carries = carries
@@ -348,10 +355,7 @@ class Simulation(stepping.Simulation):
 
     def _layer_state(self, layer: Layer) -> Array:
         if layer.name not in self._layer_states:
-            state = np.zeros((self._n_samples, N_STATE_ROWS, self.program.sizes[layer.name]))
-            if layer.start_voltages is not None:
-                state[:, VOLTAGE] = layer.start_voltages
-            self._layer_states[layer.name] = state
+            self._layer_states[layer.name] = layer.at_rest(self._n_samples, self.program.sizes[layer.name])
         return self._layer_states[layer.name]
 
     def _running(self, group: Group) -> RunningGroup:
@@ -369,7 +373,7 @@ def _direct_output(recording: Signals) -> Array | None:
     return array if is_flat and array.flags.c_contiguous else None
 
 
-def _check_delay_lines(program: Program) -> None:
+def check_delay_lines(program: Program) -> None:
     """Refuse delay lines that cannot fit in memory."""
     needed = 2 * program.delay_bytes  # each advance makes a copy of them
     check_free_memory(needed, "Holding one sample's delay lines", "use shorter delays or fewer neurons")

@@ -7,8 +7,9 @@ STDP trace, and has an *entry* for each of the neuron's synapses.
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -32,6 +33,7 @@ from spikerig.support.arrays import Array
 _TARGET_TRACE_SEED_OFFSET = 2
 _WEIGHT_SEED = 2
 _TRACE_DRAWS_PER_STEP = 2
+_STEPS_DRAWN_AT_ONCE = 256  # in a closed loop, since seeding a generator takes longer than a step
 _NO_RATE = ChipRate(impulse=0, mantissa=0, exponent=0)
 
 
@@ -88,6 +90,11 @@ class Plasticity:
             draws[:, i, TARGET_TRACE_DRAW] = _draw_as_lava(target_seed, _TRACE_DRAWS_PER_STEP, now, n_steps)
             draws[:, i, WEIGHT_DRAW] = _draw_as_lava(_WEIGHT_SEED, 1, now, n_steps)
         return draws
+
+    def draws_by_step(self) -> Iterator[Array]:
+        """Yield the (projections, N_DRAWS) random numbers of each step in turn, for ever."""
+        for now in itertools.count(0, _STEPS_DRAWN_AT_ONCE):
+            yield from self.draws(now, _STEPS_DRAWN_AT_ONCE)
 
     def final_weights(self, memory: Memory, now: int) -> dict[str, Array]:
         """Return each projection's (samples, synapses) weights after `now` steps. The run cannot go on after this."""

@@ -32,7 +32,7 @@ _FAIR_PART = 0.75
 _FIRST_CREDIT = 0.003
 _MOST_CREDIT = 0.03
 
-_UNUSED_MAILBOXES = np.empty((1, MAILBOXES_PER_THREAD, 0), np.int64)
+UNUSED_MAILBOXES = np.empty((1, MAILBOXES_PER_THREAD, 0), np.int64)
 _FILLED_FOR_EVER = 2**62
 
 
@@ -94,7 +94,7 @@ class Team:
         """Run the next steps. The arguments are those of `run_group`."""
         n_threads = len(self.shares)
         if n_threads == 1:
-            run_group(self.code, self._states[0], now, drive, recorder, learning, 0, _UNUSED_MAILBOXES)
+            run_group(self.code, self._states[0], now, drive, recorder, learning, 0, UNUSED_MAILBOXES)
             return
         mailbox_length = math.ceil((FIRST_SPIKE + self.code.size) / CACHE_LINE) * CACHE_LINE
         mailboxes = aligned((n_threads, MAILBOXES_PER_THREAD, mailbox_length), np.int64)

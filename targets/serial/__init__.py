@@ -126,14 +126,6 @@ class SerialLink(Link):
         self.client.call(Command.CONNECT, bytes.fromhex(net.digest) + self.latency.to_bytes(LATENCY_BYTES, "little"))
         _open_links.add(self)
 
-    def step(self, x: Inputs) -> Array:
-        """Plain spikes for a single input skip the general checks, which cost more than the engine's whole step."""
-        if isinstance(x, np.ndarray) and len(self._inputs) == 1 and not self._closed:
-            (row,) = self._inputs.values()
-            if row.is_row_of_spikes(x):
-                return self._call_step(row.pack(x))
-        return super().step(x)
-
     def steps(self, x: Inputs) -> Array:
         """Feed `x`, which is (steps, *shape), and return what `step` would have for each step."""
         self._check_open()

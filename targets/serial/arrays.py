@@ -22,7 +22,6 @@ from spikerig.support.errors import InputError
 
 _RUN_HEADER = struct.Struct("<32sIIBI")  # network hash, samples, steps, whether voltages are wanted, bytes of names
 _FLOAT64 = np.dtype("<f8")
-_ONE_BYTE_TYPES = "?bB"  # NumPy's codes for bool, int8 and uint8
 _PRESENT = b"\1"
 _ABSENT = b"\0"
 
@@ -63,13 +62,6 @@ class RowFormat(NamedTuple):
         """Return the format of plain numbers of this `shape` and `dtype`."""
         size = math.prod(shape)
         return cls(shape, dtype, size, size * dtype.itemsize)
-
-    def is_row_of_spikes(self, x: Array) -> bool:
-        """Tell whether this format is for spikes, and `x` is one row of them: a byte of 0 or 1 for each neuron."""
-        if not self.is_bits or x.dtype.char not in _ONE_BYTE_TYPES or x.shape != self.shape:
-            return False
-        other_values = x.tobytes().strip(b"\0\1")  # much quicker than any NumPy call
-        return not other_values
 
     def pack(self, x: Array) -> bytes:
         """Encode the rows of `x`, which is (..., *shape)."""
