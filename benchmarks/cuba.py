@@ -99,6 +99,12 @@ def start_signal(n_steps: int) -> np.ndarray:
     return signal
 
 
+def on_spikerig(net: Network, n_steps: int) -> np.ndarray:
+    """Run the network on the engine, and list its spikes as a `PeerRun` does."""
+    _, steps, neurons = spikerig.run(net, start_signal(n_steps)).events()
+    return steps * net["neurons"].size + neurons
+
+
 def on_brian2(cuba: Cuba, n_threads: int) -> PeerRun:
     """Run the network in Brian2's C++ standalone mode."""
     import brian2 as b2
@@ -176,8 +182,8 @@ def rows() -> Iterator[Row]:
     """Compare the engine with each peer, at two sizes."""
     for n in (4000, 40_000):
         cuba = draw(n)
-        on_engine = partial(spikerig.run, network(cuba), start_signal(STEPS))
-        spikes = np.flatnonzero(on_engine().output)
+        on_engine = partial(on_spikerig, network(cuba), STEPS)
+        spikes = on_engine()
         for peer, simulate in (("Brian2, C++ standalone", on_brian2), ("NEST", on_nest)):
             runs = {n_threads: simulate(cuba, n_threads) for n_threads in THREADS}
             if not np.array_equal(runs[1].spikes, spikes):
@@ -195,8 +201,8 @@ def million() -> Iterator[Row]:
     yield Row("CUBA, a million neurons with delays of 1 ms: building it", time.perf_counter() - began)
 
     began = time.perf_counter()
-    spikes = spikerig.run(net, start_signal(1000)).output
-    yield Row(f"and 1,000 steps of it, with {np.count_nonzero(spikes):,} spikes", time.perf_counter() - began)
+    spikes = on_spikerig(net, 1000)
+    yield Row(f"and 1,000 steps of it, with {len(spikes):,} spikes", time.perf_counter() - began)
 
 
 if __name__ == "__main__":

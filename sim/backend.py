@@ -10,7 +10,7 @@ A *port* is an input population. *Signals* are what populations emit, by name, a
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from types import MappingProxyType
@@ -23,7 +23,8 @@ from spikerig.models.ir.plasticity import STDP
 from spikerig.models.ir.projections import Conv, Dense, OneToOne, Sparse
 from spikerig.models.neurons import LIF, Graded, Input
 from spikerig.models.passes import retime
-from spikerig.sim.recording import Recording
+from spikerig.sim.events import LEAST_SAVING, PackedSpikes
+from spikerig.sim.recording import Activity, Recording
 from spikerig.sim.signals import Inputs, Signals, encode, extent, signal_dtype
 from spikerig.sim.step_input import StepEncoder
 from spikerig.support import progress
@@ -31,6 +32,9 @@ from spikerig.support.arrays import Array, check_free_memory
 from spikerig.support.errors import InputError, TargetError, UnsupportedError, check_choice
 
 _FLOAT_BYTES = 8  # of a voltage or a learned weight
+# A population's spikes are packed if the run has at least this many steps, and their array would be this large.
+_LONG_RUN_STEPS = 128
+_LARGE_ARRAY_BYTES = 2**24
 
 
 class Trace(NamedTuple):
@@ -155,6 +159,17 @@ class Backend(ABC):
             voltages: Whether to return their voltages too.
         """
 
+    @property
+    def can_pack_spikes(self) -> bool:
+        """Whether `run_and_pack` may be called in place of `run`."""
+        return False
+
+    def run_and_pack(
+        self, net: Network, signals: Signals, record: Sequence[str], voltages: bool, packed: Mapping[str, PackedSpikes]
+    ) -> Trace:
+        """Do as `run` does, but add the spikes of the populations in `packed` to that, and not to the trace."""
+        raise UnsupportedError(f"{self.name} records only arrays, and cannot pack spikes.")
+
     def replay(self, net: Network, known: Signals) -> Replay | None:
         """Check a network that the backend cannot run freely. Return None if the backend cannot replay it either.
 
@@ -278,12 +293,32 @@ def run(
     backend = find_backend(target)
     signals = encode(net, inputs)
     names = recorded_names(net, record)
-    check_memory(net, signals, names, voltages)
+    packed = _spikes_to_pack(net, signals, names) if backend.can_pack_spikes else {}
+    check_memory(net, signals, names, voltages, packed)
     backend.check(net)
-    trace = backend.run(net, signals, names, voltages)
+    activity: Mapping[str, Array]
+    if packed:
+        trace = backend.run_and_pack(net, signals, names, voltages, packed)
+        activity = Activity({name: packed[name] if name in packed else trace.activity[name] for name in names})
+    else:
+        trace = backend.run(net, signals, names, voltages)
+        activity = trace.activity
     backend.refuse(unlearned(net, trace))
     origin = (net, signals)
-    return Recording(trace.activity, net.output, trace.voltages, backend.name, origin, dict(trace.weights), net.readout)
+    return Recording(activity, net.output, trace.voltages, backend.name, origin, dict(trace.weights), net.readout)
+
+
+def _spikes_to_pack(net: Network, signals: Signals, record: Iterable[str]) -> dict[str, PackedSpikes]:
+    """Choose the recorded populations whose spikes are worth packing, and return an empty store for each."""
+    n_samples, n_steps = extent(signals)
+    if n_steps < _LONG_RUN_STEPS:
+        return {}
+    packed = {}
+    for name in record:
+        population = net[name]
+        if population.emits_spikes and n_samples * n_steps * population.size >= _LARGE_ARRAY_BYTES:
+            packed[name] = PackedSpikes((n_samples, n_steps, *population.shape))
+    return packed
 
 
 def recorded_names(net: Network, record: str | Iterable[str]) -> list[str]:
@@ -332,20 +367,27 @@ def connect(net: Network, target: str | Backend = "engine") -> Link:
     return backend.connect(net)
 
 
-def check_memory(net: Network, signals: Signals, record: Iterable[str], voltages: bool) -> None:
-    """Refuse a recording that cannot fit in this machine's memory."""
+def check_memory(
+    net: Network, signals: Signals, record: Iterable[str], voltages: bool, packed: Collection[str] = ()
+) -> None:
+    """Refuse a recording that might not fit in memory, where the spikes of some populations may be `packed`."""
     n_samples, n_steps = extent(signals)
     needed = n_samples * bytes_of(net, record, voltages, n_steps)
+    for name in packed:
+        array_bytes = n_samples * n_steps * net[name].size
+        needed -= array_bytes - array_bytes // LEAST_SAVING
     advice = "use fewer samples, record fewer populations, or take it in pieces with deploy or spikerig.stream"
     check_free_memory(needed, "Recording this", advice)
 
 
-def empty_trace(net: Network, n_samples: int, n_steps: int, record: Sequence[str], voltages: bool) -> Trace:
-    """Allocate the arrays that `Backend.run` returns, filled with zeros."""
+def empty_trace(
+    net: Network, n_samples: int, n_steps: int, record: Sequence[str], voltages: bool, packed: Collection[str] = ()
+) -> Trace:
+    """Allocate the arrays that `Backend.run` returns, filled with zeros. Spikes that are `packed` get no array."""
     shapes = {name: (n_samples, n_steps, *net[name].shape) for name in record}
     with_voltage = net.with_voltage if voltages else {}
     return Trace(
-        activity={name: np.zeros(shape, signal_dtype(net, name)) for name, shape in shapes.items()},
+        activity={name: np.zeros(shapes[name], signal_dtype(net, name)) for name in record if name not in packed},
         voltages={name: np.zeros(shape) for name, shape in shapes.items() if name in with_voltage},
         weights={name: np.zeros((n_samples, len(projection.weight))) for name, projection in net.plastic.items()},
     )

@@ -5,16 +5,19 @@ from __future__ import annotations
 import json
 import os
 import zipfile
+from collections import UserDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, TypeVar
 
 import numpy as np
 
 from spikerig.models.ir.network import Network
-from spikerig.models.ir.readout import READOUTS, answers, scores
+from spikerig.models.ir.readout import READOUTS, scores
 from spikerig.sim import signals
-from spikerig.support.arrays import Array
+from spikerig.sim.events import Events, PackedSpikes
+from spikerig.support.arrays import Array, is_whole
 from spikerig.support.errors import InputError, check_choice
 from spikerig.support.file_kinds import RECORDING
 from spikerig.support.files import Spool, atomic_write, check_version
@@ -24,10 +27,26 @@ VERSION = 1
 VOLTAGE = ":voltage"
 WEIGHTS = ":weights"
 
+Stored = TypeVar("Stored")  # the form in which activity is held
+
+
+class Activity(UserDict[str, Any]):
+    """Arrays by name, of which some are still `PackedSpikes`. Indexing one of those replaces it with its array."""
+
+    def __getitem__(self, name: str) -> Array:
+        stored: Array | PackedSpikes = self.data[name]
+        if isinstance(stored, PackedSpikes):
+            stored = stored.array()
+            self.data[name] = stored
+        return stored
+
 
 @dataclass(frozen=True, eq=False)
 class Recording(Mapping[str, Array]):
     """What a run recorded. Index it by a population's name, or by "output".
+
+    A long run on the engine keeps its spikes packed, and makes a population's array only when that is first indexed.
+    `events`, `counts` and `save` need no array.
 
     Attributes:
         activity: What each recorded population emitted, as (samples, steps, *shape) in the network's own time.
@@ -58,12 +77,35 @@ class Recording(Mapping[str, Array]):
     @property
     def scores(self) -> Array:
         """Each output neuron's score, as (samples, neurons). By the rule "each", it is (samples, steps, neurons)."""
+        output = self._stored("output")
+        if self.readout == "sum" and isinstance(output, PackedSpikes):
+            counts = output.counts()
+            return counts.reshape(len(counts), -1).astype(np.uint)  # the type in which NumPy sums bytes
         return scores(self.output, self.readout)
 
     @property
     def predictions(self) -> Array:
         """The output neuron with the greatest score, for each sample. By the rule "each", it is (samples, steps)."""
-        return answers(self.output, self.readout)
+        return np.asarray(self.scores.argmax(axis=-1))
+
+    def events(self, name: str = "output") -> Events:
+        """List a population's spikes, as three arrays: the sample, the step and the neuron of each.
+
+        Example:
+            >>> samples, steps, neurons = recording.events("hidden")
+            >>> plt.scatter(steps[samples == 0], neurons[samples == 0])
+        """
+        spikes = self._spikes(name)
+        if isinstance(spikes, PackedSpikes):
+            return spikes.events()
+        return Events.at(np.flatnonzero(spikes), spikes.shape)
+
+    def counts(self, name: str = "output") -> Array:
+        """Count the spikes of each neuron of a population, as (samples, *shape)."""
+        spikes = self._spikes(name)
+        if isinstance(spikes, PackedSpikes):
+            return spikes.counts()
+        return np.asarray(spikes.sum(axis=1, dtype=np.int64))
 
     @cached_property
     def hashes(self) -> tuple[str, str] | None:
@@ -76,10 +118,10 @@ class Recording(Mapping[str, Array]):
         return None
 
     def __getitem__(self, name: str) -> Array:
-        key = self.output_name if name == "output" else name
-        if key not in self.activity:
-            raise KeyError(f"'{name}' was not recorded: pass record='all', or a list of names.")
-        return self.activity[key]
+        return self.activity[self._key(name)]
+
+    def __contains__(self, name: object) -> bool:
+        return (self.output_name if name == "output" else name) in self.activity
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.activity)
@@ -89,7 +131,7 @@ class Recording(Mapping[str, Array]):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an `.npz` file that holds `output` and each recorded population."""
-        arrays = members(self.activity, self.voltages, self.weights)
+        arrays = members({name: self._stored(name) for name in self}, self.voltages, self.weights)
         write(path, arrays, self.output_name, self.backend, self.hashes, self.readout)
 
     @classmethod
@@ -114,15 +156,35 @@ class Recording(Mapping[str, Array]):
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
             raise InputError(f"{path} has a damaged header ({error!r}).") from None
 
+    def _key(self, name: str) -> str:
+        if name not in self:
+            raise KeyError(f"'{name}' was not recorded: pass record='all', or a list of names.")
+        return self.output_name if name == "output" else name
+
+    def _stored(self, name: str) -> Array | PackedSpikes:
+        """Return a population's activity as it is held, without unpacking it."""
+        stored = self.activity.data if isinstance(self.activity, Activity) else self.activity
+        return stored[self._key(name)]
+
+    def _spikes(self, name: str) -> Array | PackedSpikes:
+        stored = self._stored(name)
+        if not isinstance(stored, PackedSpikes) and not _are_spikes(stored):
+            raise InputError(f"'{name}' emitted values other than 0 and 1, which are not spikes: index it instead.")
+        return stored
+
 
 def members(
-    activity: Mapping[str, Array], voltages: Mapping[str, Array], weights: Mapping[str, Array]
-) -> dict[str, Array]:
+    activity: Mapping[str, Stored], voltages: Mapping[str, Array], weights: Mapping[str, Array]
+) -> dict[str, Stored | Array]:
     """Name arrays as a recording's file does: voltages and weights get a suffix."""
-    named = dict(activity)
+    named: dict[str, Stored | Array] = dict(activity)
     named |= {name + VOLTAGE: x for name, x in voltages.items()}
     named |= {name + WEIGHTS: x for name, x in weights.items()}
     return named
+
+
+def _are_spikes(activity: Array) -> bool:
+    return bool(activity.min(initial=0) >= 0 and activity.max(initial=0) <= 1 and is_whole(activity))
 
 
 def _take_suffixed(arrays: dict[str, Array], suffix: str) -> dict[str, Array]:
@@ -133,7 +195,7 @@ def _take_suffixed(arrays: dict[str, Array], suffix: str) -> dict[str, Array]:
 
 def write(
     path: str | os.PathLike[str],
-    arrays: Mapping[str, Array | Spool],
+    arrays: Mapping[str, Array | Spool | PackedSpikes],
     output: str,
     backend: str,
     hashes: tuple[str, str] | None,
@@ -143,7 +205,7 @@ def write(
 
     Args:
         path: Where to write.
-        arrays: The arrays, named by `members`. Those that are too large for memory are temporary files (`Spool`).
+        arrays: The arrays, named by `members`. Large ones may be temporary files (`Spool`), or packed.
         output: The name of the output population, which is stored as "output" too.
         backend: The name of the backend that ran the network.
         hashes: The SHA-256 of the network and of its input, if they are known.
@@ -159,7 +221,7 @@ def write(
         npz.comment = json.dumps({"spikerig": header}).encode()  # np.load ignores the zip's comment
         for name, array in {"output": arrays[output], **arrays}.items():
             with npz.open(f"{name}.npy", "w", force_zip64=True) as member:
-                if isinstance(array, Spool):
+                if isinstance(array, Spool | PackedSpikes):
                     array.save(member)
                 else:
                     np.save(member, array, allow_pickle=False)

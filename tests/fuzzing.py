@@ -7,7 +7,7 @@ from networks import random_network
 
 import spikerig
 from spikerig import LIF, STDP, Conv, Delayed, Dense, Graded, Input, Integrator, Network, OneToOne, Sparse
-from spikerig.sim.engine import dots, gather, groups, program, teams
+from spikerig.sim.engine import dots, gather, groups, packing, program, teams
 from spikerig.sim.engine.plan import Operation
 
 
@@ -243,6 +243,7 @@ def watch_engine(monkeypatch):
     watch(program.Simulation, "_run_stack", _of_stack)
     watch(groups.Group, "advance", _of_group)
     watch(teams.Team, "advance", lambda team, *_: ["team"] if len(team.shares) > 1 else [])
+    watch(packing.Packer, "pack", lambda *_: ["packed spikes"])
     watch(teams.Team, "_disband", lambda *_: ["disbanded team"])
     return paths
 

@@ -20,7 +20,7 @@ import numpy as np
 
 from spikerig.models.ir.network import Network
 from spikerig.sim import signals
-from spikerig.sim.backend import Backend, Trace, run, unlearned
+from spikerig.sim.backend import Backend, Trace, check_memory, run, unlearned
 from spikerig.sim.conformance import sampling
 from spikerig.sim.conformance.alone import run_alone
 from spikerig.sim.conformance.comparison import Comparison
@@ -64,6 +64,7 @@ class Check:
         self._diagnoses = True
         self.signals = signals.encode(net, inputs)
         _, self.n_steps = signals.extent(self.signals)
+        check_memory(net, self.signals, net.neurons, voltages=False)  # a comparison needs the arrays, not packed spikes
         # To record voltages the engine leaves its fastest path, so the spikes come from a run without them.
         self.on_engine = run(net, inputs, Engine(), "all")
         self.known = self.signals | dict(self.on_engine)

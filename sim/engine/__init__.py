@@ -19,7 +19,7 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import NamedTuple, Self
@@ -34,9 +34,11 @@ from spikerig.sim import stepping
 from spikerig.sim.backend import Link, Trace, empty_trace
 from spikerig.sim.engine import neurons, paths, threads
 from spikerig.sim.engine.loops import start_loop
+from spikerig.sim.engine.packing import Packer
 from spikerig.sim.engine.paths import describe_paths
 from spikerig.sim.engine.plan import ALL_FAST_PATHS, FastPaths, PathChoice
 from spikerig.sim.engine.program import Program, Simulation
+from spikerig.sim.events import PackedSpikes
 from spikerig.sim.signals import Signals, extent
 from spikerig.support import progress
 from spikerig.support.arrays import Array
@@ -82,9 +84,19 @@ class Engine(stepping.SteppingBackend):
             _accepted[key] = net
 
     def run(self, net: Network, signals: Signals, record: Sequence[str], voltages: bool) -> Trace:
+        return self.run_and_pack(net, signals, record, voltages, packed={})
+
+    @property
+    def can_pack_spikes(self) -> bool:
+        """A subclass that has its own `run` is never bypassed."""
+        return type(self).run is Engine.run
+
+    def run_and_pack(
+        self, net: Network, signals: Signals, record: Sequence[str], voltages: bool, packed: Mapping[str, PackedSpikes]
+    ) -> Trace:
         n_samples, n_steps = extent(signals)
         program = self._program(net, n_steps, voltages)
-        trace = empty_trace(net, n_samples, n_steps, record, voltages)
+        trace = empty_trace(net, n_samples, n_steps, record, voltages, packed)
         span = min(_span(program), n_steps)
         is_worth_threads = n_samples * span * program.widest >= _WORTH_A_THREAD
         chunks = _cut_into_chunks(program, n_samples, span, is_worth_threads)
@@ -97,7 +109,8 @@ class Engine(stepping.SteppingBackend):
                 return
             simulation = Simulation(program, carries=span < n_steps, recruit=recruit)
             own_signals = {name: values[samples] for name, values in signals.items()}
-            _advance_in_spans(simulation, own_signals, trace.of(samples), cancelled)
+            packers = {name: Packer(spikes, samples, span) for name, spikes in packed.items()}
+            _advance_in_spans(simulation, own_signals, trace.of(samples), packers, cancelled)
             for name, weights in simulation.final_weights().items():
                 trace.weights[name][samples] = weights
 
@@ -133,7 +146,7 @@ class _InSpans(stepping.Simulation):
         self._simulation = simulation
 
     def advance(self, signals: Signals, trace: Trace) -> None:
-        _advance_in_spans(self._simulation, signals, trace)
+        _advance_in_spans(self._simulation, signals, trace, packers={})
 
     def final_weights(self) -> dict[str, Array]:
         return self._simulation.final_weights()
@@ -158,15 +171,24 @@ def _cut_into_chunks(program: Program, n_samples: int, span: int, is_worth_threa
 
 
 def _advance_in_spans(
-    simulation: Simulation, signals: Signals, trace: Trace, cancelled: threading.Event | None = None
+    simulation: Simulation,
+    signals: Signals,
+    trace: Trace,
+    packers: Mapping[str, Packer],
+    cancelled: threading.Event | None = None,
 ) -> None:
     _, n_steps = extent(signals)
     span = _span(simulation.program)
     for first in range(0, n_steps, span):
         if cancelled and cancelled.is_set():
             return
-        steps = slice(first, first + span)
-        simulation.advance({name: values[:, steps] for name, values in signals.items()}, trace.of(slice(None), steps))
+        steps = slice(first, min(first + span, n_steps))
+        own_trace = trace.of(slice(None), steps)
+        for name, packer in packers.items():
+            own_trace.activity[name] = packer.zeros(steps)
+        simulation.advance({name: values[:, steps] for name, values in signals.items()}, own_trace)
+        for packer in packers.values():
+            packer.pack(steps)
 
 
 @cache

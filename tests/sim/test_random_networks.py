@@ -10,8 +10,7 @@ from networks import random_network
 
 import spikerig
 from spikerig import Recording
-from spikerig.sim import engine, streaming, suite
-from spikerig.sim.backend import find_backend
+from spikerig.sim import backend, engine, streaming, suite
 from spikerig.sim.engine import Engine, FastPaths, teams
 from spikerig.sim.signals import random_inputs
 
@@ -47,7 +46,7 @@ def draw_input(net, rng, least_steps=1):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_backend_agrees_with_the_engine(name, needs):
-    backend = find_backend(needs(name))
+    target = backend.find_backend(needs(name))
     n_networks = max(N_NETWORKS // 10, 6) if name == "lava" else N_NETWORKS
     verdicts = Counter()
     n_learned = 0
@@ -55,7 +54,7 @@ def test_every_backend_agrees_with_the_engine(name, needs):
     for seed in range(10 * n_networks):
         rng = np.random.default_rng(seed)
         net = FAMILIES[name][verdicts.total() % len(FAMILIES[name])](rng)
-        (result,) = spikerig.conform(net, draw_input(net, rng), backend, voltages=True).results
+        (result,) = spikerig.conform(net, draw_input(net, rng), target, voltages=True).results
         if result.verdict in ("silent", "skipped"):  # neither counts as one of the networks
             continue
         assert result.passed, f"seed {seed}: {result}"
@@ -97,7 +96,24 @@ def in_a_closed_loop(net, x, patch):
             answers = [link.step(frame) for frame in [*sample, *[sample[-1]] * link.latency]]
             outputs.append(answers[link.latency :])
             link.reset()
+    # A run with voltages takes the same paths as a loop, so even floats are the same to the last bit.
+    np.testing.assert_array_equal(outputs, spikerig.run(net, x, voltages=True).output, strict=True)
     return Recording({net.output: np.array(outputs)}, net.output)
+
+
+def packed(net, x, patch):
+    """Pack every population's spikes, however short the run, in pieces of a few steps."""
+    patch.setattr(backend, "_LONG_RUN_STEPS", 1)
+    patch.setattr(backend, "_LARGE_ARRAY_BYTES", 1)
+    patch.setattr(engine, "_PIECE", 1)
+    patch.setattr(engine.paths, "LEAST_SPAN", 5)
+    recording = spikerig.run(net, x, record="all", voltages=True)
+    for name in net.spiking:
+        events = recording.events(name)
+        counts = recording.counts(name)
+        np.testing.assert_array_equal(events, recording[name].reshape(*x.shape[:2], -1).nonzero())
+        np.testing.assert_array_equal(counts, recording[name].sum(axis=1))
+    return recording
 
 
 def without_fast_paths(net, x, patch):
@@ -126,6 +142,7 @@ WAYS_TO_RUN = [
     with_voltages,
     in_pieces,
     in_a_closed_loop,
+    packed,
     without_fast_paths,
     on_threads,
     on_busy_threads,
@@ -159,7 +176,7 @@ def test_every_path_of_the_engine_is_reached_and_agrees_with_the_reference_and_a
     family, oracle, paths, monkeypatch
 ):
     """Each network runs in every way. A path counts only if a network that fired went down it."""
-    wanted = paths | {"carried state"}
+    wanted = paths | {"carried state", "packed spikes"}
     if not fuzzing.has_dot_products():
         wanted -= {"dot products"}
     if not engine.threads.CAN_YIELD:
