@@ -49,7 +49,7 @@ def network(rng: np.random.Generator) -> Network:
         wire("pool", "pool", (N_POOL, N_POOL), -0.02, delay=1),
         wire("pool", "out", (N_OUTPUTS, N_POOL), 0.05),
     ]
-    return spikerig.quantize(Network(populations, projections, "out"))
+    return Network(populations, projections, "out")
 
 
 @contextlib.contextmanager
@@ -99,7 +99,7 @@ def main() -> None:
     parser.add_argument("--memory-ticks", type=int, default=1_000_000)
     options = parser.parse_args()
     rng = np.random.default_rng(0)
-    net = network(rng)
+    net = spikerig.quantize(network(rng))
     n_ticks = round(options.seconds / TICK)
     inputs = (rng.random((n_ticks, N_INPUTS)) < 0.05).astype(np.uint8)
     rate = spikerig.run(net, inputs[None, :2000], record="pool")["pool"].mean() / TICK

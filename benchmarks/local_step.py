@@ -14,6 +14,7 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -27,6 +28,15 @@ from spikerig.sim.backend import Link
 
 N_STEPS = 1000
 N_TURNS = 3
+GAIN = 128
+DECAY = 3686 / 4096  # the chip's nearest to 0.9
+
+
+def in_integers(net: Network) -> Network:
+    """Round a network by one fixed rule, since two versions of `spikerig.quantize` may round differently."""
+    neurons = {name: LIF(lif.shape, threshold=GAIN, voltage_decay=DECAY) for name, lif in net.neurons.items()}
+    projections = [replace(projection, weight=np.rint(projection.weight * GAIN)) for projection in net.projections]
+    return Network(net.inputs | neurons, projections, net.output, integer=True)
 
 
 def dense_network(rng: np.random.Generator, port: Input, is_recurrent: bool) -> Network:
@@ -49,7 +59,7 @@ def run_loop(link: Link, inputs: np.ndarray) -> list[np.ndarray]:
 def measure() -> dict[str, tuple[float, str]]:
     """Return the seconds of a step in each job, and a hash of its spikes."""
     rng = np.random.default_rng(0)
-    sparse = network(rng)
+    sparse = in_integers(network(rng))
     spikes = (rng.random((N_STEPS, N_INPUTS)) < 0.05).astype(np.uint8)
     values = rng.random((N_STEPS, N_INPUTS)) / 10
     jobs = {

@@ -1,4 +1,4 @@
-"""One step of a closed loop's input: checked and encoded, in about a microsecond.
+"""One step of a closed loop's input: checked and encoded, in a few microseconds.
 
 `signals.encode` is made for batches, and takes several times as long as a step of 1,000 neurons. Here, a few quick
 tests accept input that is plainly valid. All other input goes to `signals.encode`, which alone refuses values.
@@ -13,6 +13,8 @@ from spikerig.sim import signals
 from spikerig.sim.signals import Inputs, Signals
 from spikerig.support.arrays import Array
 from spikerig.support.errors import InputError
+
+_BYTE_TYPES = "?bB"  # NumPy's codes for bool, int8 and uint8
 
 
 class StepEncoder:
@@ -48,6 +50,10 @@ class StepEncoder:
 
     def _encode_if_plainly_valid(self, name: str, step: Array) -> Array | None:
         port = self._ports[name]
+        if step.dtype.char in _BYTE_TYPES and port.emits_spikes:  # the usual case, which needs no arithmetic
+            other_values = step.tobytes().translate(None, delete=b"\0\1")
+            return None if other_values else step.astype(np.uint8, order="C")
+
         kind = step.dtype.kind
         if kind not in "biuf":
             return None

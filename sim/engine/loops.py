@@ -1,7 +1,7 @@
 """Run one sample a step at a time, for a closed loop.
 
 A step of 1,000 neurons takes the kernels a few microseconds. So here every array is allocated once, and every choice is
-made once. The kernels and their order are those of `program.Simulation`, and so are the results, to the last bit.
+made once. The arithmetic and its order are those of `program.Simulation`, and so are the results, to the last bit.
 
 A *circuit* is a whole network that runs as one *group*. Any other network runs in *stages*, each of which is one
 population or one cycle. A population's *drive* is its weighted input, which *feeds* bring from earlier stages.
@@ -19,7 +19,7 @@ from numpy.typing import DTypeLike
 from spikerig.models.ir.network import Network
 from spikerig.sim.engine import layout
 from spikerig.sim.engine.groups import Group
-from spikerig.sim.engine.layer_kernel import run_layer
+from spikerig.sim.engine.loop_kernel import in_blocks, step_layer
 from spikerig.sim.engine.program import Feed, Join, Layer, Program, check_delay_lines
 from spikerig.sim.signals import Signals, signal_dtype
 from spikerig.sim.stepping import Step
@@ -139,9 +139,9 @@ class _StagedLoop:
         size = self._program.sizes[layer.name]
         drive = _one_step(size, self._program.drive_dtype)
         out = _one_step(size, self._program.dtypes[layer.name])
-        state = None if layer.rule.is_graded else layer.at_rest(1, size)
-        arguments = (layer.rule, layer.table, state, drive, out, None)
-        run = version_for(run_layer, *arguments)
+        (state,) = layer.at_rest(1, size)
+        arguments = (layer.rule, layer.table, in_blocks(state, layer.table), drive[0, 0], out[0, 0])
+        run = version_for(step_layer, *arguments)
         return _Stage(drive, self._feeds_of(layer.name, drive), lambda now: run(*arguments), {layer.name: out})
 
     def _prepare_join(self, join: Join) -> _Stage:
