@@ -21,7 +21,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from spikerig.support.arrays import Array
-from spikerig.support.llvm import INT32, cpu_has, pointers, splat
+from spikerig.support.llvm import cpu_has, pointers, splat
 
 LANES = 16  # numbers in a vector
 SQUARE = LANES * LANES  # numbers in a square
@@ -31,10 +31,6 @@ ROWS = 8 if cpu_has("avx512f") else 4
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 _FLOAT_BYTES = 4
 _MAY_FUSE = ("contract",)  # lets LLVM join a multiplication and an addition into one instruction
-# The options of `llvm.prefetch`.
-_FOR_READING = INT32(0)
-_SECOND_LEVEL = INT32(2)
-_DATA_CACHE = INT32(1)
 
 
 def make_tile_transform(matrix: Array, to_planes: bool, accumulates: bool = False) -> Any:
@@ -141,22 +137,6 @@ def make_multiplier(transposed: bool) -> Any:
         return types.void(a, offset, offset, b, offset, c, offset, offset, types.boolean), generate
 
     return intrinsic(multiply)
-
-
-@intrinsic
-def prefetch(_: Any, array: Any, at: Any) -> Any:
-    """Ask the CPU to bring `array.flat[at]` into its second-level cache. Any `at` is safe, even past the end."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        _, at = args
-        (array,) = _array_pointers(context, builder, signature, args)
-        address = builder.bitcast(builder.gep(array, [at]), cgutils.voidptr_t)
-        function_type = ir.FunctionType(ir.VoidType(), [address.type, INT32, INT32, INT32])
-        function = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
-        builder.call(function, [address, _FOR_READING, _SECOND_LEVEL, _DATA_CACHE])
-        return context.get_dummy_value()
-
-    return types.void(array, types.intp), generate
 
 
 def _array_pointers(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:

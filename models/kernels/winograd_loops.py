@@ -24,17 +24,11 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit, prange
 
-from spikerig.models.kernels.winograd_intrinsics import (
-    LANES,
-    ROWS,
-    SQUARE,
-    make_multiplier,
-    make_tile_transform,
-    prefetch,
-)
+from spikerig.models.kernels.winograd_intrinsics import LANES, ROWS, SQUARE, make_multiplier, make_tile_transform
 from spikerig.models.kernels.winograd_schemes import POINTWISE, SCHEMES, STRIDE_1, STRIDE_2
 from spikerig.support.arrays import Array
 from spikerig.support.jit import kernel
+from spikerig.support.llvm import prefetch
 
 CACHED_NUMBERS = 2**15  # the floats that a block's planes should hold at most, to fit the second-level cache
 _READ_AHEAD_BLOCKS = 1.25  # more than one, since a tile reaches into the rows below it

@@ -79,6 +79,7 @@ class Synapses(NamedTuple):
     first_synapse: Array  # bundle b has the synapses from first_synapse[b] up to first_synapse[b + 1]
     targets: Array
     weights: Array
+    common_weights: Array  # with a queue, the weight that all of a bundle's synapses have, or NaN if they differ
     depth: int  # one more than the longest wait
     has_ring: bool
 
@@ -117,10 +118,11 @@ class GroupState(NamedTuple):
     voltages: Array
     currents: Array
     late_resets: Array  # what a spike of the step before takes off the voltage, as a negative number
-    # Refractory neurons are listed, so that holding them touches no others.
-    steps_left: Array  # for which each neuron is still refractory
-    held_voltages: Array  # the voltage at which each refractory neuron is held
-    held: Array  # each member's refractory neurons, listed from the member's `first` on
+    # Refractory neurons wait in line, so that a step touches only those whose time is up.
+    free_from: Array  # the first step in which each neuron is no longer refractory
+    held_voltages: Array  # the true voltage of each refractory neuron, whose place in `voltages` has no meaning
+    held: Array  # each member's line: a circular list, from the member's `first` up to its `stop`
+    first_held: Array  # for each member, where its line begins, counted from its `first`
     n_held: Array  # for each member
     # The spikes on their way.
     ring: Array
@@ -131,7 +133,6 @@ class GroupState(NamedTuple):
     active: Array  # lists the neurons of one member that emit anything
     emitted: Array  # what each graded neuron emits
     fired: Array  # whether each neuron fired, for learning
-    is_firing: Array  # the same, for the block of neurons whose spikes are being listed
     bulk_scratch: BulkScratch
 
     @classmethod
@@ -145,9 +146,10 @@ class GroupState(NamedTuple):
             voltages=voltages,
             currents=currents,
             late_resets=late_resets,
-            steps_left=np.zeros(per_neuron, np.int32),
+            free_from=np.zeros(per_neuron, np.int64),
             held_voltages=np.zeros(per_neuron),
             held=np.zeros(per_neuron, np.uint32),
+            first_held=_zeros_apart((n_samples, len(code.members)), np.uint64),
             n_held=_zeros_apart((n_samples, len(code.members)), np.uint64),
             ring=np.zeros((n_samples, code.ring_length)),
             n_due=_zeros_apart((n_samples, code.synapses.depth), np.uint64),
@@ -156,7 +158,6 @@ class GroupState(NamedTuple):
             active=_zeros_apart((code.size + SCAN_WIDTH,), np.uint32),
             emitted=_zeros_apart((code.size,), np.float64),
             fired=_zeros_apart((code.size,), np.uint8),
-            is_firing=_zeros_apart((code.size + SCAN_WIDTH,), np.uint8),
             bulk_scratch=BulkScratch.allocate(),
         )
 

@@ -5,24 +5,28 @@ synaptic current of a spiking member. To *charge* a neuron is to decay its volta
 *block* is up to `BLOCK` adjacent neurons. The *table* has a row for each parameter, and columns for the neurons.
 
 Few neurons fire in a step, so the one loop over all of them only charges them, and counts those that are over their
-threshold. A block is searched for spikes only if it has any. Resets and refractory periods are then applied from
-lists, and touch only the neurons that they concern.
+threshold. A block is searched for spikes only if it has any. Resets touch only the neurons that fired.
+
+A refractory neuron is charged like any other, but its true voltage is *held* elsewhere, and put back when its time is
+up. All of a member's neurons are held for equally long, so they wait in line, and a step looks only at the line's head.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
 from numba import njit
 
 from spikerig.models.kernels.lif_compiled import after_spike, charged, charged_and_reset, decayed, fires
 from spikerig.sim.engine.group_data import GroupCode, GroupState, Member
+from spikerig.sim.engine.masks import MASK_WIDTH, greater_mask, lowest_bit, without_lowest_bit
 from spikerig.sim.engine.neurons import BIAS, BLOCK, CURRENT_BIAS, CURRENT_DECAY, RESET_TERM, THRESHOLD, VOLTAGE_DECAY
-from spikerig.sim.engine.simd import SCAN_WIDTH, SET_BITS, append_nonzero
 from spikerig.sim.engine.structs import unsigned
 from spikerig.support.arrays import Array
 
-_FEW_SPIKES = 2  # in a block, up to which a branch that is seldom taken is the cheaper way to find them
+# What stands in for a held voltage. Only `free_from` keeps a neuron from firing, but this value spares a search for it.
+_STAND_IN_VOLTAGE = -np.inf
 
 
 class _FilterBlock(NamedTuple):
@@ -48,7 +52,7 @@ def column_of(member: Member, neuron: int) -> int:
 
 
 @njit(inline="always")
-def update_spiking(code: GroupCode, k: int, state: GroupState, sample: int, has_current: bool, backwards: bool) -> int:
+def update_spiking(code: GroupCode, k: int, state: GroupState, sample: int, has_current: bool, step: int) -> int:
     """Advance a member and its filters, list its spikes in `state.active`, and return their number.
 
     Args:
@@ -57,10 +61,10 @@ def update_spiking(code: GroupCode, k: int, state: GroupState, sample: int, has_
         state: The state, which is updated.
         sample: The sample's number.
         has_current: False if the member's own currents are known to be zero.
-        backwards: Whether to take the blocks from last to first. Doing so in every other step begins each step with
-            the blocks that are still in the cache.
+        step: The step's number, counted from the start of the run.
     """
     member = code.members[k]
+    backwards = step % 2 == 1  # so that each step begins with the blocks that are still in the cache
     n_blocks = (member.stop - member.first + unsigned(BLOCK - 1)) // unsigned(BLOCK)
     n_spikes = unsigned(0)
     for turn in range(n_blocks):
@@ -69,15 +73,20 @@ def update_spiking(code: GroupCode, k: int, state: GroupState, sample: int, has_
         count = min(unsigned(BLOCK), member.stop - first)
         column = column_of(member, first)
         n_over = _charge_block(code, k, state, sample, first, count, column, has_current)
+        if not n_over:
+            continue
         n_earlier = n_spikes
-        n_spikes = _list_spikes(code.table, state, sample, first, count, column, n_over, n_earlier)
+        thresholds = code.table[THRESHOLD, column : column + count]
+        n_spikes = _list_spikes(thresholds, state, sample, step, first, n_over, n_earlier)
         if backwards:
             _reverse(state.active[n_earlier:n_spikes])
     if backwards:  # the two reversals leave the spikes in rising order, on which the rounding of their sums depends
         _reverse(state.active[:n_spikes])
 
-    n_held = _hold_refractory(member, state, sample, state.n_held[sample, k])
-    state.n_held[sample, k] = _reset(member, code.table, state, sample, n_spikes, n_held)
+    _reset(member, code.table, state, sample, n_spikes)
+    if member.refractory:
+        _release(member, k, state, sample, step)
+        _hold(member, k, state, sample, step, n_spikes)
     return n_spikes
 
 
@@ -128,8 +137,15 @@ def _filter_block(member: Member, all_currents: Array, offset: int) -> _FilterBl
 @njit(inline="always")
 def _apply_filter(block: _FilterBlock, currents: Array) -> None:
     for i in range(unsigned(len(currents))):
-        currents[i] += block.gain * block.values[i]
-        block.values[i] *= block.decay
+        currents[i] += _take_from_filter(block, i)
+
+
+@njit(_nrt=False, forceinline=True)
+def _take_from_filter(block: _FilterBlock, i: int) -> float:
+    """Return what a filter adds to the current of the block's neuron i in this step, and let the filter decay."""
+    value: float = block.values[i]
+    block.values[i] = value * block.decay
+    return block.gain * value
 
 
 @njit(_nrt=False, forceinline=True)
@@ -151,14 +167,11 @@ def _charge(
     n_over = 0
     for i in range(unsigned(len(voltages))):
         own = _charge_parameters(table, column + i) if varies else common
-        current = 0.0 if currents is None else currents[i] + own.current_bias
+        # Adding -0.0 changes no number, so the compiler drops that addition.
+        current = -0.0 if currents is None else currents[i] + own.current_bias
         if fused is not None:
             one, other = fused
-            one_value = one.values[i]
-            other_value = other.values[i]
-            current += one.gain * one_value + other.gain * other_value
-            one.values[i] = one_value * one.decay
-            other.values[i] = other_value * other.decay
+            current += _take_from_filter(one, i) + _take_from_filter(other, i)
         if currents is not None:
             currents[i] = decayed(current, own.current_decay, integer)
         kept = decayed(voltages[i], own.voltage_decay, integer)
@@ -185,56 +198,45 @@ def _charge_parameters(table: Array, column: int) -> _ChargeParameters:
 
 @njit(inline="always")
 def _list_spikes(
-    table: Array, state: GroupState, sample: int, first: int, count: int, column: int, n_over: int, n_earlier: int
+    thresholds: Array, state: GroupState, sample: int, step: int, first: int, n_over: int, n_earlier: int
 ) -> int:
-    """Of a block's `n_over` neurons over their threshold, list those that are not refractory. Return the new length."""
-    voltages = state.voltages[sample]
-    steps_left = state.steps_left[sample]
+    """Of a block's `n_over` neurons over their `thresholds`, list those that are free. Return the list's new length."""
+    voltages = state.voltages[sample, first:]
+    free_from = state.free_from[sample]
     n_spikes = n_earlier
-    if n_over > _FEW_SPIKES:
-        is_firing = state.is_firing
-        for i in range(unsigned(SCAN_WIDTH)):  # the last scan may read past the block
-            is_firing[first + count + i] = 0
-        for i in range(count):
-            is_over = fires(voltages[first + i], table[THRESHOLD, column + i], False)
-            is_firing[first + i] = is_over & (steps_left[first + i] == 0)
-        for scanned in range(first, first + count, unsigned(SCAN_WIDTH)):
-            n_spikes = unsigned(append_nonzero(is_firing, scanned, 0, state.active, n_spikes, SET_BITS))
-    else:
-        candidate = unsigned(0)
-        for _ in range(n_over):
-            while not fires(voltages[first + candidate], table[THRESHOLD, column + candidate], False):
-                candidate += unsigned(1)
-            state.active[n_spikes] = first + candidate  # the next write overwrites it, unless the count moves on
-            n_spikes += unsigned(steps_left[first + candidate] == 0)
-            candidate += unsigned(1)
+    n_unfound = n_over
+    start = 0
+    while n_unfound:
+        mask = _over_threshold(voltages, thresholds, start)
+        while mask:
+            neuron = first + unsigned(start + lowest_bit(mask))
+            state.active[n_spikes] = neuron  # the next write overwrites it, unless the count moves on
+            n_spikes += unsigned(free_from[neuron] <= step)
+            n_unfound -= 1
+            mask = without_lowest_bit(mask)
+        start += MASK_WIDTH
     return n_spikes
 
 
-@njit(inline="always")
-def _hold_refractory(member: Member, state: GroupState, sample: int, n_held: int) -> int:
-    """Undo the charging of the refractory neurons. Drop those whose time is up from the list, and return its length."""
-    first = member.first
-    held = state.held[sample]
-    steps_left = state.steps_left[sample]
-    n_still_held = unsigned(0)
-    for j in range(n_held):
-        neuron = held[first + j]
-        state.voltages[sample, neuron] = state.held_voltages[sample, neuron]
-        steps_left[neuron] -= 1
-        held[first + n_still_held] = neuron
-        n_still_held += unsigned(steps_left[neuron] != 0)
-    return n_still_held
+@njit(_nrt=False, forceinline=True)
+def _over_threshold(voltages: Array, thresholds: Array, start: int) -> int:
+    """Return the mask of the neurons of a block, from `start` on, that are over their threshold."""
+    n_left = len(thresholds) - start
+    if n_left >= MASK_WIDTH:
+        whole_mask: int = greater_mask(voltages, thresholds, start)
+        return whole_mask
+    mask = unsigned(0)
+    for bit in range(unsigned(n_left)):
+        neuron = unsigned(start) + bit
+        mask |= unsigned(fires(voltages[neuron], thresholds[neuron], False)) << bit
+    return mask
 
 
 @njit(inline="always")
-def _reset(member: Member, table: Array, state: GroupState, sample: int, n_spikes: int, n_still_held: int) -> int:
-    """Reset the neurons that fired, add them to the list of refractory ones, and return its length."""
+def _reset(member: Member, table: Array, state: GroupState, sample: int, n_spikes: int) -> None:
     voltages = state.voltages[sample]
     subtracts = member.subtracts
     resets_late = member.resets_late
-    refractory = member.refractory
-    n_held = n_still_held
     for j in range(n_spikes):
         neuron = state.active[j]
         reset_term = table[RESET_TERM, column_of(member, neuron)]
@@ -242,12 +244,43 @@ def _reset(member: Member, table: Array, state: GroupState, sample: int, n_spike
             state.late_resets[sample, neuron] = reset_term
         else:
             voltages[neuron] = after_spike(voltages[neuron], reset_term, subtracts)
-        if refractory:
-            state.steps_left[sample, neuron] = refractory
-            state.held_voltages[sample, neuron] = voltages[neuron]
-            state.held[sample, member.first + n_held] = neuron
-            n_held += unsigned(1)
-    return n_held
+
+
+@njit(inline="always")
+def _release(member: Member, k: int, state: GroupState, sample: int, step: int) -> None:
+    """Take the neurons that are free in the next step out of member k's line, and put their voltages back."""
+    line = state.held[sample, member.first : member.stop]
+    head = state.first_held[sample, k]
+    n_held = state.n_held[sample, k]
+    while n_held and state.free_from[sample, line[head]] == step + 1:
+        neuron = line[head]
+        state.voltages[sample, neuron] = state.held_voltages[sample, neuron]
+        head = _wrapped(head + unsigned(1), line)
+        n_held -= unsigned(1)
+    state.first_held[sample, k] = head
+    state.n_held[sample, k] = n_held
+
+
+@njit(inline="always")
+def _hold(member: Member, k: int, state: GroupState, sample: int, step: int, n_spikes: int) -> None:
+    """Put the neurons that fired at the end of member k's line."""
+    line = state.held[sample, member.first : member.stop]
+    end = state.first_held[sample, k] + state.n_held[sample, k]
+    free_from = step + 1 + member.refractory
+    for j in range(n_spikes):
+        neuron = state.active[j]
+        line[_wrapped(end + j, line)] = neuron
+        state.free_from[sample, neuron] = free_from
+        state.held_voltages[sample, neuron] = state.voltages[sample, neuron]
+        state.voltages[sample, neuron] = _STAND_IN_VOLTAGE
+    state.n_held[sample, k] += n_spikes
+
+
+@njit(inline="always")
+def _wrapped(position: int, line: Array) -> int:
+    """Return `position % len(line)` without a division, for a position below twice that length."""
+    length = unsigned(len(line))
+    return position - length if position >= length else position
 
 
 @njit(inline="always")

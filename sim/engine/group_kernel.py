@@ -24,11 +24,14 @@ from spikerig.sim.engine.structs import unsigned
 from spikerig.sim.engine.threads import increment, wait_until
 from spikerig.support.arrays import Array
 from spikerig.support.jit import kernel
+from spikerig.support.llvm import prefetch
 
 # The threads of a team exchange spikes through mailboxes. Each thread has two, which it fills in turn, since it can be
 # one exchange ahead of the others. A mailbox is a row of integers: how often it has been filled, and then a list.
 MAILBOXES_PER_THREAD = 2
 TIMES_FILLED, N_SPIKES, FIRST_SPIKE = range(3)
+
+_TARGETS_PER_LINE = 16  # of the cache, which holds 64 bytes
 
 
 @kernel(_nrt=False)
@@ -77,7 +80,7 @@ def run_group(
                     if code.synapses.has_ring:
                         _take_from_ring(member, state.ring[sample, slot * code.size :], currents)
                     is_driven = t < driven_until or member.first < len(given) or learning is not None
-                    n_active = _update(code, k, state, sample, is_driven, recorder, t)
+                    n_active = _update(code, k, state, sample, is_driven, recorder, now, t)
                     if member.is_shared:
                         n_active = _exchange_spikes(mailboxes, thread, n_exchanges, state.active, n_active)
                         n_exchanges += 1
@@ -96,7 +99,7 @@ def run_group(
                     for i in range(code.size):
                         state.fired[i] = 0
             if recorder.with_voltages:
-                _record_voltages(code, voltages, recorder.voltages[sample, t])
+                _record_voltages(code, state, sample, now + t, recorder.voltages[sample, t])
             slot = slot + 1 if slot + 1 < depth else 0
 
 
@@ -118,11 +121,14 @@ def _decay_voltages(code: GroupCode, voltages: Array) -> None:
 
 
 @njit(inline="always")
-def _record_voltages(code: GroupCode, voltages: Array, out: Array) -> None:
+def _record_voltages(code: GroupCode, state: GroupState, sample: int, step: int, out: Array) -> None:
     """Go member by member, since a thread of a team has only a slice of some."""
+    voltages = state.voltages[sample]
+    held_voltages = state.held_voltages[sample]
+    free_from = state.free_from[sample]
     for member in code.members:
         for i in range(member.first, member.stop):
-            out[i] = voltages[i]
+            out[i] = held_voltages[i] if free_from[i] > step + 1 else voltages[i]
 
 
 @njit(inline="always")
@@ -134,7 +140,7 @@ def _take_from_ring(member: Member, arriving: Array, currents: Array) -> None:
 
 @njit(inline="always")
 def _update(
-    code: GroupCode, k: int, state: GroupState, sample: int, is_driven: bool, recorder: Recorder, t: int
+    code: GroupCode, k: int, state: GroupState, sample: int, is_driven: bool, recorder: Recorder, now: int, t: int
 ) -> int:
     """Advance and record member k. List its neurons that emit anything in `state.active`, and return their number."""
     member = code.members[k]
@@ -144,7 +150,7 @@ def _update(
     first = member.first
     n_active = unsigned(0)
     if member.role == Role.SPIKING or member.role == Role.INTEGRATING:
-        n_active = update_spiking(code, k, state, sample, is_driven or member.has_current, t % 2 == 1)
+        n_active = update_spiking(code, k, state, sample, is_driven or member.has_current, now + t)
     if member.role == Role.SPIKING:
         if is_recorded:
             for j in range(n_active):
@@ -270,12 +276,31 @@ def _enqueue(synapses: Synapses, state: GroupState, sample: int, slot: int, bund
 
 @njit(inline="always")
 def _deliver_due_bundles(synapses: Synapses, state: GroupState, sample: int, slot: int, currents: Array) -> None:
+    # In a large network the bundles are far from the CPU, so all of them are asked for before the first is awaited.
+    for j in range(state.n_due[sample, slot]):
+        _prefetch_targets(synapses, state.due_bundles[sample, slot, j])
     for j in range(state.n_due[sample, slot]):
         _deliver(synapses, state.due_bundles[sample, slot, j], state.due_values[sample, slot, j], currents)
     state.n_due[sample, slot] = 0
 
 
 @njit(inline="always")
+def _prefetch_targets(synapses: Synapses, bundle: int) -> None:
+    first = synapses.first_synapse[bundle]
+    stop = synapses.first_synapse[bundle + unsigned(1)]
+    past_last_line = stop + unsigned(_TARGETS_PER_LINE - 1)  # since `first` may be anywhere in its own line
+    for synapse in range(first, past_last_line, unsigned(_TARGETS_PER_LINE)):
+        prefetch(synapses.targets, synapse)
+
+
+@njit(inline="always")
 def _deliver(synapses: Synapses, bundle: int, value: float, currents: Array) -> None:
-    for synapse in range(synapses.first_synapse[bundle], synapses.first_synapse[bundle + unsigned(1)]):
-        currents[synapses.targets[synapse]] += synapses.weights[synapse] * value
+    first = synapses.first_synapse[bundle]
+    stop = synapses.first_synapse[bundle + unsigned(1)]
+    common_weight = synapses.common_weights[bundle]
+    if np.isnan(common_weight):
+        for synapse in range(first, stop):
+            currents[synapses.targets[synapse]] += synapses.weights[synapse] * value
+    else:  # leave the weights unread, since they are two thirds of the bundle's memory
+        for synapse in range(first, stop):
+            currents[synapses.targets[synapse]] += common_weight * value

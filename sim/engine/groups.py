@@ -215,9 +215,16 @@ class Group:
             first_synapse=np.append(matrix.indptr[bundle_rows], matrix.nnz).astype(np.uint64),
             targets=matrix.indices.astype(np.uint32),
             weights=matrix.data,
+            common_weights=np.empty(0) if has_ring else _common_weights(matrix.data, matrix.indptr[bundle_rows]),
             depth=depth,
             has_ring=has_ring,
         )
+
+
+def _common_weights(weights: Array, starts: Array) -> Array:
+    """Return the weight that all synapses of each bundle have, or NaN. No bundle is empty."""
+    least = np.minimum.reduceat(weights, starts)
+    return np.where(least == np.maximum.reduceat(weights, starts), least, np.nan)
 
 
 def _role(rule: Rule) -> Role:

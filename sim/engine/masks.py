@@ -1,4 +1,4 @@
-"""Find the few values of a long array that are above a level, with vector instructions.
+"""Find the few values of a long array that pass a test, with vector instructions.
 
 A *mask* is an unsigned number with one bit for each of `MASK_WIDTH` adjacent values, and the lowest bit for the first.
 Numba does not vectorise a loop that stops at what it finds, so a kernel searches by masks.
@@ -13,23 +13,39 @@ from numba import njit, types
 from numba.extending import intrinsic
 
 from spikerig.sim.engine.structs import unsigned
-from spikerig.support.llvm import plain_arguments, splat, vector_pointer
+from spikerig.support.llvm import plain_arguments, vector_pointer
 
 MASK_WIDTH = 64
+_MASK = ir.IntType(MASK_WIDTH)
 
 
 @intrinsic
-def mask_above(typing_context: Any, values: Any, first: Any, level: Any) -> Any:
-    """Return the mask of those among `values[first : first + MASK_WIDTH]` that are above `level`. They are bytes."""
+def nonzero_mask(typing_context: Any, values: Any, first: Any) -> Any:
+    """Return the mask of those among the whole numbers `values[first : first + MASK_WIDTH]` that are not zero."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        data, start, common_level = plain_arguments(context, builder, signature, args)
-        vector = ir.VectorType(context.get_value_type(values.dtype), MASK_WIDTH)
-        loaded = builder.load(vector_pointer(builder, data, start, vector), align=1)
-        is_above = builder.icmp_unsigned(">", loaded, splat(builder, common_level, vector))
-        return builder.bitcast(is_above, ir.IntType(MASK_WIDTH))
+        data, start = plain_arguments(context, builder, signature, args)
+        loaded = _load(builder, data, start, context.get_value_type(values.dtype))
+        return builder.bitcast(builder.icmp_unsigned("!=", loaded, loaded.type(None)), _MASK)
 
-    return types.uint64(values, types.intp, values.dtype), generate
+    return types.uint64(values, types.intp), generate
+
+
+@intrinsic
+def greater_mask(typing_context: Any, values: Any, levels: Any, first: Any) -> Any:
+    """Return the mask of those among the floats `values[first : first + MASK_WIDTH]` that exceed their `levels`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        values_data, levels_data, start = plain_arguments(context, builder, signature, args)
+        element = context.get_value_type(values.dtype)
+        loaded = _load(builder, values_data, start, element)
+        return builder.bitcast(builder.fcmp_ordered(">", loaded, _load(builder, levels_data, start, element)), _MASK)
+
+    return types.uint64(values, levels, types.intp), generate
+
+
+def _load(builder: Any, data: Any, start: Any, element: Any) -> Any:
+    return builder.load(vector_pointer(builder, data, start, ir.VectorType(element, MASK_WIDTH)), align=1)
 
 
 @intrinsic

@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from spikerig.sim.engine.masks import MASK_WIDTH, lowest_bit, mask_above, without_lowest_bit
+from spikerig.sim.engine.masks import MASK_WIDTH, lowest_bit, nonzero_mask, without_lowest_bit
 from spikerig.sim.events import LEAST_SAVING, POSITION_DTYPE, BitPiece, ListedPiece, PackedSpikes
 from spikerig.support.arrays import Array
 from spikerig.support.jit import kernel
@@ -68,7 +68,7 @@ def _list_spikes(spikes: Array, positions: Array, most: int) -> int:
     n_spikes = 0
     stop_of_masks = len(spikes) - len(spikes) % MASK_WIDTH
     for first in range(0, stop_of_masks, MASK_WIDTH):
-        mask = mask_above(spikes, first, 0)
+        mask = nonzero_mask(spikes, first)
         while mask:
             positions[n_spikes] = first + lowest_bit(mask)
             n_spikes += 1

@@ -120,7 +120,7 @@ class Team:
         least_time = min(own_time, *times_of_others)
         self._credit = min(self._credit + least_time - _FAIR_PART * elapsed, _MOST_CREDIT)
         if self._credit < 0:
-            self._disband()
+            self._disband(now + recorder.activity.shape[1])
 
     def _recorder_for(self, share: GroupCode, recorder: Recorder) -> Recorder:
         """Move each member's first column to where the share's slice of it begins."""
@@ -128,7 +128,7 @@ class Team:
         columns = np.where(recorder.columns == NOT_RECORDED, NOT_RECORDED, recorder.columns + slice_starts)
         return recorder._replace(columns=columns)
 
-    def _disband(self) -> None:
+    def _disband(self, now: int) -> None:
         """Merge all states into the first thread's. The queue of delayed spikes is the same in all, so it stays."""
         whole = self._states[0]
         for share, state in zip(self.shares[1:], self._states[1:], strict=True):
@@ -136,16 +136,18 @@ class Team:
                 for member in share.members:
                     own = slice(member["first"], member["stop"])
                     target[..., own] = source[..., own]
-        self._list_refractory_neurons(whole)
+        self._line_up_refractory_neurons(whole, now)
         self.shares = [self.code]
         self._states = [whole]
 
-    def _list_refractory_neurons(self, state: GroupState) -> None:
-        for sample, steps_left in enumerate(state.steps_left):
+    def _line_up_refractory_neurons(self, state: GroupState, now: int) -> None:
+        """Make each member's line anew from the neurons' own state, with those that are free soonest at its head."""
+        state.first_held[...] = 0
+        for sample, free_from in enumerate(state.free_from):
             for k, member in enumerate(self.code.members):
                 first = int(member["first"])
-                held = first + np.flatnonzero(steps_left[first : member["stop"]])
-                state.held[sample, first : first + len(held)] = held
+                held = first + np.flatnonzero(free_from[first : member["stop"]] > now)
+                state.held[sample, first : first + len(held)] = held[np.argsort(free_from[held])]
                 state.n_held[sample, k] = len(held)
 
 
@@ -153,4 +155,4 @@ def _arrays_by_neuron(state: GroupState) -> list[Array]:
     """Return views of the parts of a state whose last axis is the neurons."""
     n_samples, size = state.voltages.shape
     ring = state.ring.reshape(n_samples, -1, size)
-    return [state.voltages, state.currents, state.late_resets, state.steps_left, state.held_voltages, ring]
+    return [state.voltages, state.currents, state.late_resets, state.free_from, state.held_voltages, ring]

@@ -12,10 +12,15 @@ from llvmlite import ir
 from numba import config, types
 from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
+from numba.extending import intrinsic
 
 INT32 = ir.IntType(32)
 # Numba compiles for this machine, unless NUMBA_CPU_FEATURES names other features. Each is "+name" or "-name".
 _FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+# The options of `llvm.prefetch`.
+_FOR_READING = INT32(0)
+_SECOND_LEVEL = INT32(2)
+_DATA_CACHE = INT32(1)
 
 
 def cpu_has(*features: str) -> bool:
@@ -63,3 +68,16 @@ def call_by_name(builder: Any, name: str, result_type: Any, *args: Any) -> Any:
     """Call the function `name`, of LLVM or of the C library, and return its result."""
     function_type = ir.FunctionType(result_type, [argument.type for argument in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, function_type, name), args)
+
+
+@intrinsic
+def prefetch(typing_context: Any, array: Any, at: Any) -> Any:
+    """Ask the CPU to bring `array.flat[at]` into its second-level cache. Any `at` is safe, even past the end."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data, offset = plain_arguments(context, builder, signature, args)
+        address = builder.bitcast(builder.gep(data, [offset]), cgutils.voidptr_t)
+        call_by_name(builder, "llvm.prefetch.p0", ir.VoidType(), address, _FOR_READING, _SECOND_LEVEL, _DATA_CACHE)
+        return context.get_dummy_value()
+
+    return types.void(array, types.intp), generate
