@@ -10,7 +10,7 @@ population or one cycle. A population's *drive* is its weighted input, which *fe
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -68,28 +68,27 @@ class _Stage(NamedTuple):
     Attributes:
         drive: The drive of all its neurons.
         feeds: Each feed, with the part of `drive` that it adds to, as (1, size).
-        update: Advances its neurons through the step whose number it is given.
-        emitted: Where `update` leaves the activity of each of its populations.
+        update: Advances its neurons through the step whose number it is given, and leaves their activity in the loop.
     """
 
     drive: Array
     feeds: list[tuple[Feed, Array]]
     update: Callable[[int], None]
-    emitted: Mapping[str, Array]
 
 
 class _StagedLoop:
     def __init__(self, net: Network, program: Program) -> None:
         self._program = program
-        self._output = net.output
-        self._output_dtype = signal_dtype(net, net.output)
         self._now = 0
+        # Each population's activity in this step, as (1, size).
+        self._activity = {name: np.zeros((1, size), program.dtypes[name]) for name, size in program.sizes.items()}
+        # That of the steps before, latest first, for each population that is read with a delay.
+        self._pasts: dict[str, deque[Array]] = {}
+        for name, delay in program.longest_delay.items():
+            if delay:
+                self._pasts[name] = deque(np.zeros((delay, 1, program.sizes[name]), program.dtypes[name]))
+
         self._stages = [self._prepare(stage) for stage in program.stages]
-        # Each population's activity in this step and in those before it, each as (1, size).
-        self._recent: dict[str, deque[Array]] = {}
-        for name, size in program.sizes.items():
-            n_steps = 1 + program.longest_delay.get(name, 0)
-            self._recent[name] = deque(np.zeros((n_steps, 1, size), program.dtypes[name]))
         # What each feed that writes ahead has sent to this step and to the coming ones.
         self._futures: dict[Feed, Array] = {}
         for stage in self._stages:
@@ -97,28 +96,27 @@ class _StagedLoop:
                 if feed.steps_ahead:
                     self._futures[feed] = np.zeros((1 + feed.steps_ahead, drive.size), drive.dtype)
 
+        # These views of the activity have the populations' own shapes.
+        self._ports = {name: layout.from_engine(self._activity[name][None], net[name].shape) for name in net.inputs}
+        self._output = layout.from_engine(self._activity[net.output][0], net[net.output].shape)
+        self._output_dtype = signal_dtype(net, net.output)
+
     def step(self, signals: Signals) -> Array:
-        shapes = self._program.shapes
-        for name, signal in signals.items():
-            self._emit(name, layout.to_engine(signal, shapes[name]))
+        for name, port in self._ports.items():
+            port[...] = signals[name]
         for stage in self._stages:
             stage.drive.fill(0)
             for feed, drive in stage.feeds:
                 self._send(feed, drive)
             stage.update(self._now)
-            for name, activity in stage.emitted.items():
-                self._emit(name, activity)
+        for name, past in self._pasts.items():
+            past.rotate()  # the array of the oldest step is used again
+            past[0][...] = self._activity[name]
         self._now += 1
-        output = layout.from_engine(self._recent[self._output][0][0], shapes[self._output])
-        return output.astype(self._output_dtype, order="C")
-
-    def _emit(self, name: str, activity: Array) -> None:
-        recent = self._recent[name]
-        recent.rotate()  # the array of the oldest step is used again
-        recent[0][...] = activity
+        return self._output.astype(self._output_dtype, order="C")
 
     def _send(self, feed: Feed, drive: Array) -> None:
-        activity = self._recent[feed.source][feed.delay]
+        activity = self._pasts[feed.source][feed.delay - 1] if feed.delay else self._activity[feed.source]
         if not feed.steps_ahead:
             feed.synapses(activity, drive)
             return
@@ -138,15 +136,15 @@ class _StagedLoop:
     def _prepare_layer(self, layer: Layer) -> _Stage:
         size = self._program.sizes[layer.name]
         drive = _one_step(size, self._program.drive_dtype)
-        out = _one_step(size, self._program.dtypes[layer.name])
         (state,) = layer.at_rest(1, size)
-        arguments = (layer.rule, layer.table, in_blocks(state, layer.table), drive[0, 0], out[0, 0])
+        (out,) = self._activity[layer.name]
+        arguments = (layer.rule, layer.table, in_blocks(state, layer.table), drive[0, 0], out)
         run = version_for(step_layer, *arguments)
-        return _Stage(drive, self._feeds_of(layer.name, drive), lambda now: run(*arguments), {layer.name: out})
+        return _Stage(drive, self._feeds_of(layer.name, drive), lambda now: run(*arguments))
 
     def _prepare_join(self, join: Join) -> _Stage:
-        drive = _one_step(self._program.sizes[join.name], self._program.dtypes[join.name])
-        return _Stage(drive, self._feeds_of(join.name, drive), lambda now: None, {join.name: drive})
+        drive = self._activity[join.name][None]
+        return _Stage(drive, self._feeds_of(join.name, drive), lambda now: None)
 
     def _prepare_cycle(self, cycle: Group) -> _Stage:
         drive = _one_step(cycle.code.size, np.float64)
@@ -154,8 +152,15 @@ class _StagedLoop:
         feeds = []
         for name, part in cycle.parts.items():
             feeds += self._feeds_of(name, drive[..., part])
-        emitted = {name: out[..., part] for name, part in cycle.parts.items()}
-        return _Stage(drive, feeds, cycle.start_loop(drive, out, cycle.parts), emitted)
+        run_step = cycle.start_loop(drive, out, cycle.parts)
+        copies = [(self._activity[name], out[0, :, part]) for name, part in cycle.parts.items()]
+
+        def update(now: int) -> None:
+            run_step(now)
+            for activity, emitted in copies:
+                activity[...] = emitted
+
+        return _Stage(drive, feeds, update)
 
     def _feeds_of(self, name: str, drive: Array) -> list[tuple[Feed, Array]]:
         return [(feed, drive[0]) for feed in self._program.feeds[name]]
