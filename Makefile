@@ -4,6 +4,7 @@ INSTALLED := .venv/installed
 PARSERS := snn uai alist frames rig recording axion hdf5 lava_dl table
 SECONDS ?= 180
 CIFAR100 ?= cifar100
+MINUTES ?= 9
 
 .PHONY: install demo test lint fuzz fuzz-parsers fuzz-board bench gpu
 
@@ -43,7 +44,4 @@ bench: install
 
 gpu: install
 	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "torch finds no GPU"'
-	$(BIN)/python -m pytest -k cuda
-	$(BIN)/python benchmarks/training.py --gpu
-	$(BIN)/spikerig train --data $(CIFAR100) --preset paper --out runs/paper
-	$(BIN)/spikerig conform runs/paper --against cuda,torch --data $(CIFAR100)
+	$(BIN)/python benchmarks/gpu.py --data $(CIFAR100) --minutes $(MINUTES)

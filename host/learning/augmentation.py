@@ -20,6 +20,7 @@ from spikerig.support.errors import InputError
 _SIDE_PER_SHIFT = 12
 _MIN_EPOCHS_TO_SHIFT = 20
 _AUTOAUGMENT_GROUP = 8  # pictures that share a draw of the policy, so that each operation works on a batch
+_MAX_AUTOAUGMENT_GROUPS = 16  # a GPU takes as long for a small group as for a large one
 _GREY = 128  # what AutoAugment fills in where it has moved a picture away
 
 
@@ -45,7 +46,8 @@ def augment_pictures(pictures: Tensor, recipe: Recipe) -> Tensor:
         from torchvision.transforms import v2
 
         policy = v2.AutoAugment(v2.AutoAugmentPolicy.CIFAR10, fill=_GREY)
-        pictures = torch.cat([policy(group) for group in pictures.split(_AUTOAUGMENT_GROUP)])
+        group_size = max(_AUTOAUGMENT_GROUP, len(pictures) // _MAX_AUTOAUGMENT_GROUPS)
+        pictures = torch.cat([policy(group) for group in pictures.split(group_size)])
     return pictures
 
 

@@ -6,9 +6,17 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import networks
+import numpy as np
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 
+from spikerig.host.data.datasets import Dataset, Split
+from spikerig.host.learning.families import Sew
+from spikerig.host.learning.recipe import Recipe
+from spikerig.host.learning.runs import Run
+from spikerig.host.learning.trainer import Trainer
+from spikerig.models.architectures.sew.config import SewConfig
 from spikerig.models.kernels import portable_neuron
 from spikerig.models.kernels.training_neuron import TrainingNeuron
 
@@ -140,3 +148,71 @@ def test_the_benchmark_times_each_of_spikingjellys_settings_once(monkeypatch):
     monkeypatch.setattr(training, "seconds", lambda job: 1.0)
     training.fastest_on_gpu(networks.sew(), None)
     assert len(settings) == len(set(settings)) == 4
+
+
+def pictures():
+    split = Split(np.random.default_rng(0).integers(256, size=(64, 3, 8, 8), dtype=np.uint8), np.arange(64) % 4)
+    return Dataset(split, split, list("abcd"))
+
+
+def move_shapes(model, device):
+    """Give a model tensors on `device` that hold no values. `Module.to` cannot do that with fake tensors."""
+    for module in model.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            setattr(module, name, torch.nn.Parameter(torch.empty_strided(weight.shape, weight.stride(), device=device)))
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, torch.empty_like(buffer, device=device))
+
+
+@pytest.mark.filterwarnings("ignore:CUDA is not available")
+@pytest.mark.parametrize("optimizer", ["muon", "sgd"])
+@pytest.mark.parametrize("is_on_grid", [False, True])
+def test_a_training_step_stays_on_the_gpu_and_never_reads_a_value(monkeypatch, optimizer, is_on_grid):
+    """A fake CUDA tensor refuses to meet one on the CPU, and to give its value, for which a GPU would have to stop."""
+    data = pictures()
+    family = Sew(SewConfig("sew-tiny"))
+    recipe = family.recipe_for(data, Recipe(50, batch_size=16, optimizer=optimizer, shift=2, flip=True, mixup=0.2))
+    model = family.new_model(data, bits=8)
+    if is_on_grid:
+        model.move_to_grid()
+    losses = []
+
+    def backward(loss):  # autograd's own needs a driver
+        losses.append(loss)
+        for parameter in model.parameters():
+            parameter.grad = torch.ones_like(parameter)
+
+    monkeypatch.setattr(torch.Tensor, "backward", backward)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**30, 2**30))
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: True)
+    monkeypatch.setattr(torch.distributions, "Beta", lambda *_: SimpleNamespace(sample=lambda: 0.7))  # on the CPU
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        move_shapes(model, "cuda")
+        trainer = Trainer(model, data.train, np.arange(64), recipe, family.augmentation(data))
+        trainer.train_step()
+        trainer.train_step()
+        with pytest.raises(RuntimeError, match="device"):  # so a stray tensor would have been noticed
+            losses[0][None] + torch.ones(1)
+    assert [loss.device.type for loss in losses] == ["cuda", "cuda"]
+
+
+def test_a_backward_pass_away_from_the_cpu_reaches_every_parameter():
+    data = pictures()
+    model = Sew(SewConfig("sew50", width=4)).new_model(data, bits=8).train().to("meta")
+    model(torch.tensor(data.train.x[:4], device="meta")).sum().backward()
+    assert {parameter.grad.device.type for parameter in model.parameters()} == {"meta"}
+
+
+def test_the_gpus_jobs_go_on_where_the_last_call_stopped(monkeypatch, tmp_path, capsys):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    gpu = importlib.import_module("gpu")
+    recipe = "--model sew-tiny --width 4 --batch-size 256"
+    words = ["--data", "digits", "--folder", str(tmp_path), "--device", "cpu", "--recipe", recipe]
+    words += ["--training-minutes", "0.01"]
+
+    assert not gpu.work(gpu.parse([*words, "--minutes", "0.001"]))
+    assert "ran out during the trial" in capsys.readouterr().out
+    assert gpu.work(gpu.parse(words))
+    assert "Conforms." in capsys.readouterr().out
+    assert len(Run.open(tmp_path / "run").info.training) == gpu.epochs_that_fit(tmp_path / "trial", 0.01)
+    assert gpu.work(gpu.parse([*words, "--minutes", "0.001"]))
