@@ -286,7 +286,8 @@ def choose_resets(convention: Convention, names: list[str], given: str | None) -
     """
     for_all = convention.usual_reset
     by_node = {}
-    for choice in given.split(",") if given else ():
+    choices = given.split(",") if given else []
+    for choice in choices:
         name, _, reset = choice.strip().rpartition("=")
         reset = "zero" if reset == "value" else reset  # the name that `LIF` has for it
         check_choice("reset", reset, ["zero", "subtract", *RESETS])

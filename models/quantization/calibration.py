@@ -120,7 +120,9 @@ class _Calibrator(Quantizer):
                 gains_tried.add(rounded.form.neurons.gain)
                 cost = trial.error(rounded) * _price(rewritten)
                 if cost < least_cost:
-                    best_layer, best, least_cost = rewritten, rounded, cost
+                    best_layer = rewritten
+                    best = rounded
+                    least_cost = cost
 
         try:
             fitted = measured.with_fitted_neurons(best_layer, best)

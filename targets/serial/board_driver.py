@@ -129,9 +129,11 @@ class Stream:
         is_built_in = packed.hash == board.built_in_hash
         if not is_built_in and packed.hash != board.stored_hash:
             _store(channel, packed)
-        wanted = [
-            _WANTS_ROWS * (name in recorded) + _WANTS_VOLTAGES * (name in with_voltage) for name in merged.populations
-        ]
+        wanted = []
+        for name in merged.populations:
+            rows_flag = _WANTS_ROWS if name in recorded else 0
+            voltages_flag = _WANTS_VOLTAGES if name in with_voltage else 0
+            wanted.append(rows_flag | voltages_flag)
         self._open_request = _OPEN.pack(is_built_in, steps_in_sample) + bytes(wanted)
         self.reset()
 
