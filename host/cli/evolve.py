@@ -60,7 +60,7 @@ def evolve(
     members: Annotated[
         int, Option(help="The population's size for --search layers. For weights, the run sets it.")
     ] = 8,
-    compensate: Annotated[bool, Option(help="Let each weight make up for the others' rounding.")] = True,
+    compensate: Annotated[bool, Option(help="Let weights make up for rounding, pruning and a target's errors.")] = True,
     algorithm: Annotated[
         str, Option(help="How F and CR are set: cade (on curves), de (fixed), or sade or shade (adaptive).")
     ] = "cade",
@@ -85,8 +85,18 @@ def evolve(
     tolerance: Annotated[float, Option(min=0, help="Stop once the members' fitnesses are this close.")] = 0.0,
     fitness: Annotated[str, Option(help="What to optimise on the validation split: loss or accuracy.")] = "loss",
     samples: Annotated[int | None, Option(help="Search on only this many validation samples.")] = None,
-    max_operations: Annotated[float | None, Option(help="A budget of synaptic operations for an inference.")] = None,
-    target: Annotated[str, Option(help="Where the fitness is measured: engine, reference, lava, ...")] = "engine",
+    max_operations: Annotated[
+        float | None, Option(help="Prune weights until an inference takes at most this many synaptic operations.")
+    ] = None,
+    max_flash: Annotated[
+        int | None, Option(help="Remove channels until a board needs at most this many bytes of flash.")
+    ] = None,
+    max_cores: Annotated[
+        int | None, Option(help="Remove channels until Loihi 2 needs at most this many cores.")
+    ] = None,
+    target: Annotated[
+        str, Option(help="Where the fitness is measured: engine, lava, ... One that is not exact is corrected for.")
+    ] = "engine",
     data: Annotated[str | None, Option(help="The data of a .snn file, or a run's if it has moved.")] = None,
     group: Group = None,
     test_group: TestGroup = None,
@@ -102,7 +112,7 @@ def evolve(
     """Evolve a network with CADE, scored as the integer network that will be deployed."""
     with command(as_json) as output:
         from spikerig.host.data.groups import Grouping
-        from spikerig.host.learning import cade, cluster, evolution
+        from spikerig.host.learning import budget, cade, cluster, evolution
         from spikerig.host.learning.runs import Run
 
         check_output(report, file_kinds.HTML_REPORT, [source, data, config])
@@ -120,11 +130,9 @@ def evolve(
         comparison = _comparison(outcome)
         output.data["run"] = out
         output.data |= _accuracies(outcome)
-        output.data["synaptic_operations"] = outcome.fitness.operations if max_operations else None
+        output.data |= {key: outcome.costs.get(key) for key in budget.UNITS}
         output.sections([comparison])
         output.say(f"The run is in {out}.")
-        if outcome.fitness.excess > 0:  # the network is over the budget of --max-operations
-            output.exit_code = 1
         if report and cluster.rank() == 0:
             _write_report(report, source, outcome, comparison)
 
@@ -141,12 +149,16 @@ def _accuracies(outcome: Outcome) -> dict[str, Any]:
         "measure": evolved.measure,
         "gain": asdict(start.gain),
         "within_noise": start.gain.is_noise,
+        "search_gain": asdict(outcome.baseline.gain),
+        "search_baseline": outcome.baseline.name,
+        "test_accuracy_on_engine": outcome.engine_accuracy,
         "rivals": [rival._asdict() | {"gain": asdict(rival.gain)} for rival in outcome.rivals],
     }
 
 
 def _comparison(outcome: Outcome) -> Section:
-    """Return a table of the evolved network's accuracy beside its rivals', with a sentence that sums it up."""
+    """Return a table of the evolved network's accuracy beside its rivals', with sentences that sum it up."""
+    from spikerig.host.learning.budget import describe
     from spikerig.host.learning.runs import MEASURES
 
     evolved = outcome.run.info
@@ -158,18 +170,26 @@ def _comparison(outcome: Outcome) -> Section:
     rows.append(("Evolved", measure.show(evolved.validation_accuracy), measure.show(evolved.test_accuracy), ""))
     table = Table(["Network", ">Validation", ">Test", "The evolved one's gain over it"], rows)
 
+    start = outcome.rivals[0]
+    sentences = []
+    if outcome.engine_accuracy is not None:
+        sentences.append(
+            "The target differs from the engine, so these figures are the target's, and the new network suits only it. "
+            f"On the engine, the first network's test {measure.title} is {measure.show(outcome.engine_accuracy)}."
+        )
     if outcome.is_unchanged:
-        text = "Nothing was found that does better on the validation split, so the network is the one it began with."
+        sentences.append("Nothing was found that does better on the validation split than the first row's network.")
     else:
-        gain = outcome.rivals[0].gain
-        text = f"On the test split, which nothing was selected on, evolving makes a difference of {gain}."
-    fitness = outcome.fitness
-    if fitness.operations:
-        text += f" An inference takes {fitness.operations:,.0f} synaptic operations"
-        if fitness.excess > 0:
-            text += f", which is {fitness.excess:.0%} over the budget: raise it, or --generations"
-        text += "."
-    return Section(measure.title.capitalize(), text, table)
+        sentences.append(
+            f"On the test split, which nothing was selected on, evolving makes a difference of {start.gain}."
+        )
+        if outcome.baseline == start:
+            sentences.append("That is the search's own gain, over the first row.")
+        else:
+            sentences.append(f"The search's own part, over '{outcome.baseline.name}', is {outcome.baseline.gain}.")
+    if outcome.costs:
+        sentences.append(f"The network takes {describe(outcome.costs)}.")
+    return Section(measure.title.capitalize(), " ".join(sentences), table)
 
 
 def _write_report(path: Path, source: Path, outcome: Outcome, comparison: Section) -> None:

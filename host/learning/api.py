@@ -24,6 +24,7 @@ from spikerig.models.architectures.recurrent.config import RecurrentConfig
 from spikerig.models.architectures.sew.config import SewConfig
 from spikerig.models.formats import registry
 from spikerig.models.ir.network import Network
+from spikerig.sim.backend import Backend
 from spikerig.support.errors import InputError, check_choice
 
 if TYPE_CHECKING:
@@ -135,12 +136,16 @@ def evolve(
         test_group: The groups to test on.
         overwrite: Whether a finished run in `out` may be replaced.
         device: "auto", "cpu", "cuda" or "cuda:N".
-        **options: The other options of `spikerig evolve`, such as `bits`, `generations` and `seed`.
+        **options: The other options of `spikerig evolve`, such as `bits`, `generations` and `seed`. `target` may
+            be a `Backend` as well as a name.
 
     Example:
         >>> net = spikerig.evolve("runs/a", "runs/b", bits=4).network()
     """
     _check_names(options, _names(cade.Settings, evolution.Plan))
+    backend = options["target"] if isinstance(options.get("target"), Backend) else None
+    if backend:
+        options["target"] = backend.name
     settings = cade.Settings(**_own(cade.Settings, options))
     plan = evolution.Plan(**_own(evolution.Plan, options))
     grouping = Grouping.from_options(group, test_group)
@@ -148,7 +153,10 @@ def evolve(
         source = Network.read(source) if Path(source).is_file() else Run.open(source)
     data_name = None if data is None else os.fspath(data)
     with cluster.joined(device):
-        return evolution.evolve(source, Path(out), settings, plan, data_name, overwrite, grouping=grouping).run
+        outcome = evolution.evolve(
+            source, Path(out), settings, plan, data_name, overwrite, backend=backend, grouping=grouping
+        )
+    return outcome.run
 
 
 def _recipe(options: Mapping[str, Any]) -> Recipe:

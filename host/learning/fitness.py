@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from spikerig.host.data.datasets import Split
+from spikerig.host.learning.budget import OPERATIONS, Budget
 from spikerig.host.learning.journal import Journal
 from spikerig.host.learning.scoring import score
 from spikerig.models.ir.network import Network
 from spikerig.sim.backend import Backend
-from spikerig.targets.lava import energy
 
-_N_SAMPLES_COUNTED = 128  # validation samples on which synaptic operations are counted
 _BUDGET_PENALTY = 1000.0  # more than any loss, so that a network over its budget ranks below all that are within it
 _TIE_BREAK = 1e-7  # the weight of the loss beside the accuracy: too little to outweigh one sample
 
@@ -26,8 +25,8 @@ class Fitness(NamedTuple):
         value: What the search maximises.
         accuracy: The share of the validation samples that the network gets right.
         loss: Its cross-entropy on them.
-        operations: The synaptic operations of one inference, or 0 if there is no budget to count them for.
-        excess: How far the operations exceed the budget: 0.25 is a quarter over it, and 0 is within it.
+        operations: The synaptic operations of one inference, or 0 if there is no limit on them.
+        excess: How far the network exceeds the budget: 0.25 is a quarter over it, and 0 is within it.
     """
 
     value: float
@@ -38,6 +37,10 @@ class Fitness(NamedTuple):
 
     def __float__(self) -> float:
         return self.value
+
+    def rank_as_baseline(self) -> tuple[bool, float, float]:
+        """Order baselines by accuracy, so that the result is compared with the strongest that is within the budget."""
+        return self.excess == 0, self.accuracy, self.value
 
     def is_no_worse_than(self, other: Fitness) -> bool:
         """Compare by accuracy, except that a network within the budget always beats one that exceeds it."""
@@ -58,14 +61,14 @@ class Judge:
         validation: The samples to score on.
         target: The backend that runs them.
         by_accuracy: Whether to rank by accuracy, and not by loss.
-        budget: The most synaptic operations that an inference should take, if there is a limit.
+        budget: The most that a network may cost, if there is a limit.
         journal: Where the fitnesses are saved.
     """
 
     validation: Split
     target: Backend
     by_accuracy: bool
-    budget: float | None
+    budget: Budget | None
     journal: Journal
 
     def __post_init__(self) -> None:
@@ -104,8 +107,8 @@ class Judge:
         if not self.budget:
             return Fitness(value, accuracy, loss, operations=0.0, excess=0.0)
 
-        operations = energy.measure(net, self.validation.x[:_N_SAMPLES_COUNTED]).synaptic_operations
-        excess = max(operations / self.budget - 1, 0)
+        costs = self.budget.costs(net)
+        excess = max(self.budget.load(costs) - 1, 0)
         if excess:
             value -= _BUDGET_PENALTY * (1 + excess)
-        return Fitness(value, accuracy, loss, operations, excess)
+        return Fitness(value, accuracy, loss, costs.get(OPERATIONS, 0.0), excess)

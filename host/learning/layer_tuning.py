@@ -14,9 +14,10 @@ The search evolves *members*. Each is one flat vector of those numbers, layer af
 from __future__ import annotations
 
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -26,18 +27,18 @@ from spikerig.models.quantization import quantize_uniformly, rounding
 from spikerig.models.quantization.compensation import Correlations, shares_inputs
 from spikerig.sim.backend import run
 from spikerig.sim.signals import encode
-from spikerig.support.arrays import Array
+from spikerig.support.arrays import Array, Shape
 from spikerig.support.errors import InputError
 
 Clips: TypeAlias = dict[str, float]  # each layer's clip, by its population's name
 
 MOST_CALIBRATION_SAMPLES = 1024
 LARGEST_WEIGHT = "the largest weight"  # the name of the clips that cut nothing off
+LEAST_SQUARES = "the least-squares range"
 
 _FEWEST_CALIBRATION_SAMPLES = 16
 _CALIBRATION_VALUES = 2**25  # about so many values of activity are recorded to measure correlations
 _LARGEST_ADJUSTMENT = 3  # each of the three numbers is limited to plus or minus this
-_QUIETEST_GAIN = 0.3  # how far the last member's gain is lowered, if the network must fire less
 _ROUNDINGS_CACHED_PER_LAYER = 8
 
 
@@ -50,8 +51,8 @@ class _Adjustment(NamedTuple):
 
 
 _FIRST_SPREAD = _Adjustment(widening=0.1, gain=0.02, shift=0.02)  # standard deviations among the first members
+_WIDE_SPREAD = _Adjustment(widening=0.1, gain=0.15, shift=0.03)  # the same, where a target's gains may be wrong
 _N_NUMBERS = len(_Adjustment._fields)
-_GAIN = _Adjustment._fields.index("gain")
 
 
 class Tuned(NamedTuple):
@@ -72,17 +73,26 @@ class LayerTuner:
     """
 
     def __init__(self, net: Network, bits: int, input_bits: int | None, samples: Array) -> None:
-        self.net = net
         self.bits = bits
         self.input_bits = input_bits
-        self._weight_max = 2 ** (bits - 1) - 1
-        self._layer_weights = _weights_to_round(net)
+        self.weight_max = 2 ** (bits - 1) - 1
+        self._take(net)
         if not self._layer_weights or net.plastic:
             raise InputError("The network has no fixed layers of weights to tune.")
         self._correlations = self._measure_correlations(samples)
-        # A new member keeps many of the numbers of the one that it was bred from, so those layers' roundings recur.
-        cache = lru_cache(maxsize=_ROUNDINGS_CACHED_PER_LAYER * len(self._layer_weights))
-        self._cached_rounding = cache(self._round_with_compensation)
+
+    @property
+    def layers(self) -> list[str]:
+        """The names of the layers that are tuned, with sources before their targets."""
+        return list(self._layer_weights)
+
+    def with_network(self, net: Network) -> Self:
+        """Return a tuner for `net`, which differs from this network only in weights and biases that are not joins'."""
+        tuner = copy(self)
+        tuner._take(net)
+        new_projection = dict(zip(self.net.projections, net.projections, strict=True))
+        tuner._correlations = {new_projection[old]: each for old, each in self._correlations.items()}
+        return tuner
 
     def usual_clips(self) -> dict[str, Clips]:
         """Return the usual ways to clip the layers, each under a name that suits a report."""
@@ -91,21 +101,17 @@ class LayerTuner:
         between: Clips = {}
         for name, weights in self._layer_weights.items():
             wide = float(np.abs(weights).max())
-            narrow = rounding.least_squares_clip(weights, self._weight_max)
+            narrow = rounding.least_squares_clip(weights, self.weight_max)
             largest[name] = self._fit_to_threshold(name, wide)
             least_squares[name] = self._fit_to_threshold(name, narrow)
             between[name] = self._fit_to_threshold(name, (wide * narrow) ** 0.5)
-        return {LARGEST_WEIGHT: largest, "the least-squares range": least_squares, "a range between those": between}
+        return {LARGEST_WEIGHT: largest, LEAST_SQUARES: least_squares, "a range between those": between}
 
-    def first_members(self, n_members: int, rng: np.random.Generator, quieter: bool) -> list[Array]:
-        """Return `n_members` members: one that changes nothing, and others scattered around it.
-
-        `quieter` means that the network must fire less. The gains are then also lowered, by more in each next member.
-        """
-        members = rng.normal(0, _FIRST_SPREAD, (n_members, len(self._layer_weights), _N_NUMBERS))
+    def first_members(self, n_members: int, rng: np.random.Generator, wide: bool) -> list[Array]:
+        """Return `n_members` members: one that changes nothing, and others around it. `wide` scatters them further."""
+        spread = _WIDE_SPREAD if wide else _FIRST_SPREAD
+        members = rng.normal(0, spread, (n_members, len(self._layer_weights), _N_NUMBERS))
         members[0] = 0
-        if quieter:
-            members[:, :, _GAIN] -= np.linspace(0, _QUIETEST_GAIN, n_members)[:, None]
         return list(members.reshape(n_members, -1))
 
     def tune(self, clips: Mapping[str, float], compensate: bool, member: Array | None = None) -> Tuned:
@@ -131,11 +137,10 @@ class LayerTuner:
             neurons = self.net.neurons[name]
             lost_drive = np.zeros(())
             for projection in self.net.incoming[name]:
-                weight = _effective_weight(projection)
+                weight = effective_weight(projection)
                 if compensate and projection in self._correlations:
                     weight, mean_error = self._cached_rounding(projection, clip)
-                    error_shape = (-1, 1, 1) if isinstance(projection, Conv) else neurons.shape
-                    lost_drive = lost_drive + mean_error.reshape(error_shape)
+                    lost_drive = lost_drive + as_drive(mean_error, projection, neurons.shape)
                 projections[projection] = replace(projection, weight=weight * gain, exponent=0)
 
             neurons = neurons.with_constant_drive(lost_drive)  # the bias makes up for the mean rounding error
@@ -148,6 +153,13 @@ class LayerTuner:
         """Return the integer network that `tuned` is deployed as."""
         return quantize_uniformly(tuned.net, self.bits, self.input_bits, tuned.clip)
 
+    def _take(self, net: Network) -> None:
+        self.net = net
+        self._layer_weights = _weights_to_round(net)
+        # A new member keeps many of the numbers of the one that it was bred from, so those layers' roundings recur.
+        cache = lru_cache(maxsize=_ROUNDINGS_CACHED_PER_LAYER * len(self._layer_weights))
+        self._cached_rounding = cache(self._round_with_compensation)
+
     def _adjustments(self, member: Array | None) -> dict[str, _Adjustment]:
         if member is None:
             return dict.fromkeys(self._layer_weights, _Adjustment())
@@ -156,11 +168,11 @@ class LayerTuner:
 
     def _fit_to_threshold(self, name: str, clip: float) -> float:
         """Move a clip a little, so that the layer's threshold becomes a whole number on the chip."""
-        return rounding.fitted_clip(clip, self.net.neurons[name], self._weight_max)
+        return rounding.fitted_clip(clip, self.net.neurons[name], self.weight_max)
 
     def _round_with_compensation(self, projection: Projection, clip: float) -> tuple[Array, Array]:
         """Return the rounded weights, and the mean drive that each neuron loses by them."""
-        return self._correlations[projection].round(_effective_weight(projection), clip, self._weight_max)
+        return self._correlations[projection].round(effective_weight(projection), clip, self.weight_max)
 
     def _measure_correlations(self, samples: Array) -> dict[Projection, Correlations]:
         net = self.net
@@ -184,13 +196,19 @@ def _weights_to_round(net: Network) -> dict[str, Array]:
     for name in net.neurons:
         if not net.incoming[name]:
             continue
-        weights = np.concatenate([_effective_weight(projection).ravel() for projection in net.incoming[name]])
+        weights = np.concatenate([effective_weight(projection).ravel() for projection in net.incoming[name]])
         sizes = np.unique(np.abs(weights[weights != 0]))
         if len(sizes) > 1:
             layers[name] = weights
     return layers
 
 
-def _effective_weight(projection: Projection) -> Array:
+def as_drive(values: Array, projection: Projection, shape: Shape) -> Array:
+    """Reshape a value for each row of a matrix, or for each kernel, so that it broadcasts to the target's `shape`."""
+    return values.reshape((-1, 1, 1) if isinstance(projection, Conv) else shape)
+
+
+def effective_weight(projection: Projection) -> Array:
+    """Return a projection's weights, with its exponent applied."""
     weight: Array = projection.weight * 2.0**projection.exponent
     return weight

@@ -1,4 +1,4 @@
-"""The two searches that `evolve` can run: over all of a model's weights, or over three numbers for each layer.
+"""The searches that keep every synapse: over all of a model's weights, or over three numbers for each layer.
 
 Both evolve *members*: vectors that each stand for one integer network. A layer's three numbers adjust its *clip* (the
 float weight that becomes the largest integer), its *gain* (a factor on its weights and bias) and its bias. *Plain*
@@ -12,8 +12,9 @@ judged here is part of the saved format.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 
@@ -34,6 +35,9 @@ if TYPE_CHECKING:
 
 Generations: TypeAlias = Sequence[cade.Generation[Fitness]]
 
+_OWN_NETWORK = "The run's own network"
+_COMPENSATED = "Compensated rounding, with no search"
+
 
 class Candidate(NamedTuple):
     """An integer network that may become the result.
@@ -43,12 +47,14 @@ class Candidate(NamedTuple):
         fitness: Its fitness on the validation samples.
         clip: The clips with which its layers were rounded.
         save: Writes it as a run, given the folder, the run's info and the training samples' fingerprints.
+        has_model: Whether that run will have a torch model.
     """
 
     net: Network
     fitness: Fitness
     clip: Clips | None
     save: Callable[[Path, RunInfo, Array], object]
+    has_model: bool = True
 
 
 class SearchResult(NamedTuple):
@@ -60,6 +66,8 @@ class SearchResult(NamedTuple):
         rivals: Other networks to compare the result with, by their names in a report.
         finalists: The networks that may become the result, in order of preference.
         history: A few figures for each generation.
+        baseline_name: The name of the start or the rival that the search itself has to beat. What the result gains over
+            it is not due to rounding, pruning or any other step that comes before the search.
     """
 
     start_name: str
@@ -67,6 +75,7 @@ class SearchResult(NamedTuple):
     rivals: Mapping[str, Candidate]
     finalists: Sequence[Candidate]
     history: History
+    baseline_name: str
 
 
 @dataclass(frozen=True)
@@ -125,7 +134,7 @@ def search_weights(optimiser: Optimiser, run: Run | None, bits: int) -> SearchRe
     first_fitnesses = generations[0].fitnesses
     last_fitnesses = generations[-1].fitnesses
 
-    best = max(range(len(members)), key=lambda index: _accuracy_then_value(first_fitnesses[index]))
+    best = max(range(len(members)), key=lambda index: first_fitnesses[index].rank_as_baseline())
     average = sum(first_members) / len(first_members)
     rivals = {
         "The best single member": candidate(first_members[best], first_fitnesses[best]),
@@ -133,9 +142,52 @@ def search_weights(optimiser: Optimiser, run: Run | None, bits: int) -> SearchRe
     }
 
     start = candidate(first_members[-1], first_fitnesses[-1])  # the last checkpoint is the run's final weights
-    good_enough = [index for index in _ranking(last_fitnesses) if last_fitnesses[index].is_no_worse_than(start.fitness)]
+    good_enough = [index for index in ranking(last_fitnesses) if last_fitnesses[index].is_no_worse_than(start.fitness)]
     finalists = [candidate(members[index], last_fitnesses[index]) for index in good_enough[:1]]
-    return SearchResult("The run's own network", start, rivals, finalists, _history(generations))
+    return SearchResult(_OWN_NETWORK, start, rivals, finalists, history(generations), _OWN_NETWORK)
+
+
+class Deployer:
+    """Turns tuned float networks into the integer networks that would be saved.
+
+    Args:
+        judge: What measures a candidate's fitness.
+        tuner: What rounds a network.
+        run: The run that the networks stem from, if its torch model should hold them where it can.
+    """
+
+    def __init__(self, judge: Judge, tuner: LayerTuner, run: Run | None) -> None:
+        self._judge = judge
+        self._tuner = tuner
+        self._run = run if run and run.has_model and not run.has_fixed_grid else None
+
+    def network(self, tuned: Tuned) -> Network:
+        """Return the integer network. It goes through the torch model, as that will be saved with float32 weights."""
+        return self._load(tuned).integer_network() if self._run else self._tuner.quantize(tuned)
+
+    def candidate(self, tuned: Tuned) -> Candidate:
+        """Return the integer network with its fitness, ready to be saved."""
+        net = self.network(tuned)
+        fitness = self._judge(lambda: net)
+        if self._run:
+            return Candidate(net, fitness, tuned.clip, partial(self._save_model, self._run, tuned))
+        return Candidate(net, fitness, tuned.clip, partial(save_run, floats=tuned.net, net=net), has_model=False)
+
+    def _load(self, tuned: Tuned) -> Model:
+        model = deepcopy(self._model)
+        model.bits = self._tuner.bits
+        model.adopt(tuned.net, tuned.clip)
+        return model
+
+    @cached_property
+    def _model(self) -> Model:
+        assert self._run
+        return cast("Model", self._run.model())
+
+    def _save_model(self, run: Run, tuned: Tuned, folder: Path, info: RunInfo, fingerprints: Array) -> None:
+        model = self._load(tuned)
+        earlier = [run.model(path).state_dict() for path in run.checkpoints()[:-1]]
+        save_model(folder, info, fingerprints, model=model, checkpoints=[*earlier, model.state_dict()])
 
 
 class _Rounding(NamedTuple):
@@ -148,64 +200,83 @@ class _Rounding(NamedTuple):
 
 
 class LayerSearch:
-    """Takes the best of the usual roundings, and searches each layer's clip, gain and bias around it.
+    """Judges the usual roundings as soon as it is made. It can then search each layer's clip, gain and bias.
 
     Args:
         optimiser: The differential evolution to search with.
         run: The run that the network is from, if it is from one.
-        floats: The network before rounding.
-        bits: The width to round the weights to.
-        samples: Training inputs, on which compensated rounding is calibrated.
+        tuner: Holds the network before rounding, and knows the width to round it to.
+        compensate: Whether compensated rounding is tried too.
     """
 
-    def __init__(self, optimiser: Optimiser, run: Run | None, floats: Network, bits: int, samples: Array) -> None:
+    def __init__(self, optimiser: Optimiser, run: Run | None, tuner: LayerTuner, compensate: bool) -> None:
         self._optimiser = optimiser
         self._judge = optimiser.judge
-        self._trained_run = run if run and run.has_model and not run.has_fixed_grid else None
+        self._tuner = tuner
+        self._deployer = Deployer(self._judge, tuner, run)
         # No clips give a fine-tuned network's rounding back, so at its own width it competes as it is.
-        self._fine_tuned_run = run if run and run.info.fine_tuning and bits == run.info.bits else None
-        input_bits = run.input_bits(floats) if run else None
-        self._tuner = LayerTuner(floats, bits, input_bits, samples)
-        self._named_clips = self._tuner.usual_clips()
+        self._fine_tuned_run = run if run and run.info.fine_tuning and tuner.bits == run.info.bits else None
+        self._named_clips = tuner.usual_clips()
         if run and run.info.clip:
             self._named_clips["the run's own range"] = self._named_clips[LARGEST_WEIGHT] | run.info.clip
 
-    def search(self, n_members: int, compensate: bool) -> SearchResult:
-        """Search with `n_members` members. `compensate` is whether compensated rounding is tried too."""
-        plain = max(self._try_clips(compensate=False), key=lambda each: _accuracy_then_value(each.fitness))
-        compensated = None
-        centre = plain  # the rounding that the members adjust
-        if compensate:
-            compensated = max(self._try_clips(compensate=True), key=lambda each: each.fitness.value)
-            if compensated.fitness.value > plain.fitness.value:
-                centre = compensated
+        self._plain = max(self._try_clips(compensate=False), key=_accuracy_then_loss)
+        self._compensated = min(self._try_clips(compensate=True), key=self._cost) if compensate else None
+        self._centre = min(self._plain, self._compensated or self._plain, key=self._cost)  # what the members adjust
 
-        members = self._tuner.first_members(n_members, self._optimiser.rng, quieter=centre.fitness.excess > 0)
+    @property
+    def clips(self) -> Clips:
+        """The clips of the best rounding."""
+        return self._tuner.tune(self._centre.clips, self._centre.compensate).clip
+
+    def start(self) -> tuple[str, Candidate]:
+        """Return the network that a user would have without `evolve`, with its name in a report."""
+        if self._fine_tuned_run:
+            return _OWN_NETWORK, self._own_candidate(self._fine_tuned_run)
+        return self._plain_name, self._candidate(self._plain)
+
+    def best_rounding(self) -> Candidate:
+        """Return the network that the members adjust."""
+        return self._candidate(self._centre)
+
+    def search(self, n_members: int, wide: bool = False) -> SearchResult:
+        """Search with `n_members` members, which start further apart if `wide` is true."""
+        centre = self._centre
+        members = self._tuner.first_members(n_members, self._optimiser.rng, wide)
         first_members = list(members)
         generations = self._optimiser.evolve(members, partial(self._build, centre.clips, centre.compensate))
-        best_first = first_members[_ranking(generations[0].fitnesses)[0]]
-        best_last = members[_ranking(generations[-1].fitnesses)[0]]
+        best_first = first_members[ranking(generations[0].fitnesses)[0]]
+        best_last = members[ranking(generations[-1].fitnesses)[0]]
 
         rivals = {}
-        if compensated:
-            rivals["Compensated rounding, with no search"] = self._candidate(compensated)
+        if self._compensated:
+            rivals[_COMPENSATED] = self._candidate(self._compensated)
         rivals["The best single member"] = self._candidate(centre, best_first)
         evolved = self._candidate(centre, best_last)
         rivals["The last members' average"] = self._candidate(centre, np.mean(members, axis=0))
-        start = self._candidate(plain)
-        finalists = [evolved, *rivals.values()]
-        start_name = f"Plain rounding, at {plain.name}"
         if self._fine_tuned_run:
-            rivals[start_name] = start
-            finalists.append(start)
-            start_name = "The run's own network"
-            start = self._own_candidate(self._fine_tuned_run)
-        return SearchResult(start_name, start, rivals, finalists, _history(generations))
+            rivals[self._plain_name] = self._candidate(self._plain)
+        start_name, start = self.start()
+
+        named = {start_name: start, **rivals}
+        baseline_name = _COMPENSATED if centre.compensate else self._plain_name
+        if self._fine_tuned_run and start.fitness.value > named[baseline_name].fitness.value:
+            baseline_name = start_name
+        return SearchResult(start_name, start, rivals, [evolved, *rivals.values()], history(generations), baseline_name)
+
+    @property
+    def _plain_name(self) -> str:
+        return f"Plain rounding, at {self._plain.name}"
+
+    def _cost(self, rounding: _Rounding) -> tuple[float, float]:
+        """Order roundings with the fittest first, and ignore the budget. One that meets it may do so by losing all."""
+        fitness = rounding.fitness
+        return -fitness.accuracy if self._judge.by_accuracy else 0, fitness.loss
 
     def _own_candidate(self, run: Run) -> Candidate:
         net = run.network()
         save = partial(save_run, floats=run.float_network(), net=net)
-        return Candidate(net, self._judge(lambda: net), run.info.clip, save)
+        return Candidate(net, self._judge(lambda: net), run.info.clip, save, has_model=False)
 
     def _try_clips(self, compensate: bool) -> list[_Rounding]:
         roundings = []
@@ -218,37 +289,20 @@ class LayerSearch:
         return self._tuner.quantize(self._tuner.tune(clips, compensate, member))
 
     def _candidate(self, rounding: _Rounding, member: Array | None = None) -> Candidate:
-        tuned = self._tuner.tune(rounding.clips, rounding.compensate, member)
-        if self._trained_run:
-            return self._candidate_with_model(tuned, self._trained_run)
-        net = self._tuner.quantize(tuned)
-        return Candidate(net, self._judge(lambda: net), tuned.clip, partial(save_run, floats=tuned.net, net=net))
-
-    def _candidate_with_model(self, tuned: Tuned, run: Run) -> Candidate:
-        """Judge `tuned` after loading it into the run's torch model, as it will be saved with float32 weights."""
-        model = cast("Model", run.model())
-        model.bits = self._tuner.bits
-        model.adopt(tuned.net, tuned.clip)
-        net = model.integer_network()
-
-        def save(folder: Path, info: RunInfo, fingerprints: Array) -> None:
-            earlier = [run.model(path).state_dict() for path in run.checkpoints()[:-1]]
-            save_model(folder, info, fingerprints, model=model, checkpoints=[*earlier, model.state_dict()])
-
-        return Candidate(net, self._judge(lambda: net), tuned.clip, save)
+        return self._deployer.candidate(self._tuner.tune(rounding.clips, rounding.compensate, member))
 
 
-def _accuracy_then_value(fitness: Fitness) -> tuple[float, float]:
-    """Order baselines by accuracy, so that the result is compared with the strongest."""
-    return fitness.accuracy, fitness.value
+def _accuracy_then_loss(rounding: _Rounding) -> tuple[float, float]:
+    return rounding.fitness.accuracy, -rounding.fitness.loss
 
 
-def _ranking(fitnesses: Sequence[Fitness]) -> list[int]:
+def ranking(fitnesses: Sequence[Fitness]) -> list[int]:
     """Return the members' indices, fittest first."""
     return sorted(range(len(fitnesses)), key=lambda index: -fitnesses[index].value)
 
 
-def _history(generations: Generations) -> History:
+def history(generations: Generations) -> History:
+    """Return a few figures for each generation."""
     return [{"generation": number, **_summary(generation)} for number, generation in enumerate(generations)]
 
 

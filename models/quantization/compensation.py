@@ -60,10 +60,7 @@ class Correlations:
             activity: What its source emitted, as (samples, steps, *shape).
             about_mean: Whether a bias will make up for the error in the mean drive. If not, the weights must.
         """
-        frames = activity.reshape(-1, *activity.shape[2:]).astype(np.float32)
-        if isinstance(projection, Conv):
-            frames = _random_patches(projection, frames)
-        inputs = frames.reshape(len(frames), -1)
+        inputs = input_rows(projection, activity)
         mean = inputs.mean(axis=0, dtype=np.float64)
         if about_mean:
             inputs = inputs - mean.astype(np.float32)
@@ -76,6 +73,7 @@ class Correlations:
         """Round one input's weights after another, and pass each error on to the inputs that can stand in for it.
 
         This is GPTQ (Frantar and others, 2023). `weight` is a dense matrix or a convolution's kernels.
+        A weight of zero stays zero, so a pruned layer stays pruned.
 
         Returns:
             The float weights on the grid, and the mean drive that each neuron has lost through the rounding.
@@ -83,13 +81,14 @@ class Correlations:
         root = self._root
         original = weight.reshape(len(weight), -1)
         by_input = original.T.astype(np.float64, order="C")  # (inputs, neurons), and rounded in place
+        is_present = by_input != 0
         n_inputs = len(by_input)
         for start in range(0, n_inputs, _BLOCK):
             stop = min(start + _BLOCK, n_inputs)
             errors = np.empty_like(by_input[start:stop])
             for i in range(start, stop):
                 corrected = by_input[i] - root[start:i, i] @ errors[: i - start]
-                by_input[i] = to_grid(corrected, clip, weight_max)
+                by_input[i] = to_grid(corrected, clip, weight_max) * is_present[i]
                 errors[i - start] = (corrected - by_input[i]) / root[i, i]
             by_input[stop:] -= root[start:stop, stop:].T @ errors
         rounded = by_input.T
@@ -138,6 +137,17 @@ class Correlations:
                     errors[i] += change
                     slopes += np.outer(self.covariance[block, i], change)
         return rounded
+
+
+def input_rows(projection: Projection, activity: Array) -> Array:
+    """Return what one neuron sees of its source's `activity`, as (frames or patches, inputs).
+
+    A convolution's patches are drawn at random, but from the same places in any activity of the same shape.
+    """
+    frames = activity.reshape(-1, *activity.shape[2:]).astype(np.float32)
+    if isinstance(projection, Conv):
+        frames = _random_patches(projection, frames)
+    return frames.reshape(len(frames), -1)
 
 
 def _random_patches(conv: Conv, images: Array) -> Array:

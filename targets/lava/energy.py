@@ -7,7 +7,7 @@ The *accumulator* is the 16-bit register in which a chip sums what a neuron rece
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,12 +15,14 @@ import numpy as np
 from spikerig.models import chips
 from spikerig.models.ir.network import Network
 from spikerig.models.ir.plasticity import STDP
+from spikerig.models.ir.projections import Projection
 from spikerig.models.neurons import Graded
 from spikerig.models.passes import isolate
 from spikerig.sim.engine import Engine
 from spikerig.sim.signals import Inputs, Signals, encode, extent
 from spikerig.support import progress
 from spikerig.support.arrays import Array
+from spikerig.targets.lava import synapses
 from spikerig.targets.lava.kinds import map_neurons
 from spikerig.targets.lava.refractory import without_refractory_periods
 
@@ -78,16 +80,59 @@ def count(net: Network, signals: Signals) -> Cost:
     """Do as `measure` does, on input that is encoded already."""
     net = without_refractory_periods(net)
     n_samples, n_steps = extent(signals)
-    n_updates = n_steps * sum(neurons.size for neurons in net.neurons.values())
-    batch_size = max(_UPDATES_PER_BATCH // n_updates, 1)
     tallies = [_Tally(net, name, n_samples) for name in net.neurons]
+    for activity in _activity_in_batches(net, signals):
+        for tally in tallies:
+            tally.add(activity)
+    return _total([tally.work() for tally in tallies], _n_updates(net, n_steps))
+
+
+def synaptic_operations(net: Network, inputs: Inputs) -> float:
+    """Return only the synaptic operations of an inference, which takes far less time than `measure`."""
+    net = without_refractory_periods(net)
+    signals = encode(net, inputs)
+    n_samples, _ = extent(signals)
+    total = 0.0
+    for activity in _activity_in_batches(net, signals):
+        total += sum(_operations_into(net, name, activity) for name in net.neurons)
+    return total / n_samples
+
+
+def operations_through(net: Network, projection: Projection, n_sent: Array) -> float:
+    """Count the operations of a projection, if each neuron of its source sends `n_sent` spikes or values."""
+    counter = replace(projection, weight=projection.weight != 0)
+    return float(counter.apply(n_sent[None], net[projection.target].shape).sum())
+
+
+def _n_updates(net: Network, n_steps: int) -> int:
+    return n_steps * sum(neurons.size for neurons in net.neurons.values())
+
+
+def _activity_in_batches(net: Network, signals: Signals) -> Iterator[Signals]:
+    """Run `net` on the engine, and yield what every population and port emits in each batch of samples."""
+    n_samples, n_steps = extent(signals)
+    batch_size = max(_UPDATES_PER_BATCH // _n_updates(net, n_steps), 1)
     engine = Engine()
     for first in progress.track(range(0, n_samples, batch_size), "Counting"):
         batch = {name: values[first : first + batch_size] for name, values in signals.items()}
-        activity = batch | engine.run(net, batch, list(net.neurons), voltages=False).activity
-        for tally in tallies:
-            tally.add(activity)
-    return _total([tally.work() for tally in tallies], n_updates)
+        yield batch | engine.run(net, batch, list(net.neurons), voltages=False).activity
+
+
+def _operations_into(net: Network, name: str, activity: Signals) -> float:
+    """Count the operations of the synapses into the population `name`, over all the samples of `activity`.
+
+    A synapse that learns is taken at its greatest weight.
+    """
+    _, n_steps = extent(activity)
+    total = 0.0
+    for projection in synapses.incoming(net, name):
+        if isinstance(projection, STDP):
+            projection = projection.static(projection.extreme_weights)
+        for part in projection.by_delay():
+            in_time = activity[part.source][:, : max(n_steps - part.delay, 0)]  # what is sent later never arrives
+            n_sent = (in_time != 0).sum(axis=(0, 1), dtype=np.int32).astype(float)
+            total += operations_through(net, part, n_sent)
+    return total
 
 
 class _Tally:
@@ -97,8 +142,7 @@ class _Tally:
         self._net = net
         self._name = name
         self._n_samples = n_samples
-        self._operation_counter = _Probe(net, name, counts_terms=True)
-        self._accumulator = _Probe(net, name, counts_terms=False) if net.integer else None
+        self._accumulator = _Probe(net, name) if net.integer else None
         self._messages = 0.0
         self._operations = 0.0
         self._peak_sum = 0
@@ -106,7 +150,7 @@ class _Tally:
     def add(self, activity: Signals) -> None:
         """Count one batch, given what every population and port emitted in it."""
         self._messages += np.count_nonzero(activity[self._name]) / self._n_samples
-        self._operations += float(self._operation_counter.run(activity).sum()) / self._n_samples
+        self._operations += _operations_into(self._net, self._name, activity) / self._n_samples
         if self._accumulator:
             largest_sum = np.abs(self._accumulator.run(activity)).max()
             in_chip_units = int(largest_sum / map_neurons(self._net, self._name).input_unit)
@@ -132,28 +176,22 @@ class _Probe:
     The probe is a small network that has the population's incoming synapses. Graded units replace the neurons, and
     emit the sum unchanged.
 
-    With `counts_terms`, every nonzero weight and every nonzero input becomes 1, so the sum counts synaptic operations.
     A synapse that learns is taken at its greatest weight.
     """
 
-    def __init__(self, net: Network, name: str, counts_terms: bool) -> None:
+    def __init__(self, net: Network, name: str) -> None:
         part, self._source_of_port = isolate(_with_own_synapses(net, name), name)
-        self._counts_terms = counts_terms
         projections = []
         for projection in part.projections:
             if isinstance(projection, STDP):
                 projection = projection.static(projection.extreme_weights)
-            if counts_terms:
-                projection = replace(projection, weight=projection.weight != 0, exponent=0)
             projections.append(projection)
-        bias = 0 if counts_terms else map_neurons(net, name).synaptic_bias
+        bias = map_neurons(net, name).synaptic_bias
         self._net = Network({**part.populations, name: Graded(net[name].shape, bias=bias)}, projections, name)
 
     def run(self, activity: Signals) -> Array:
         """Return the sums as (samples, steps, *shape), given what every population and port emitted."""
         signals = {port: activity[source] for port, source in self._source_of_port.items()}
-        if self._counts_terms:
-            signals = {port: values != 0 for port, values in signals.items()}
         output = self._net.output
         return Engine().run(self._net, signals, [output], voltages=False).activity[output]
 

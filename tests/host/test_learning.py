@@ -277,26 +277,6 @@ def test_an_imported_network_evolves_on_another_backend(run_folder, cli, tmp_pat
     assert cli("evolve", tmp_path / "a", "--generations", 1, "--out", tmp_path / "c").code == 0
 
 
-def test_a_budget_of_operations_is_met_or_the_command_fails(run_folder, cli, tmp_path):
-    evolve = (
-        "evolve",
-        run_folder,
-        "--generations",
-        1,
-        "--members",
-        4,
-        "--overwrite",
-        "--out",
-        tmp_path,
-        "--max-operations",
-    )
-    hopeless = cli(*evolve, 10)
-    assert hopeless.code == 1
-    assert hopeless.data["validation_accuracy_after"] >= hopeless.data["validation_accuracy_before"]
-    met = cli(*evolve, budget := 0.9 * hopeless.data["synaptic_operations"])
-    assert (met.code, met.data["synaptic_operations"] <= budget) == (0, True)
-
-
 def test_a_search_that_finds_nothing_returns_what_it_began_with(run_folder, cli, tmp_path, monkeypatch):
     """A fitness that prefers the worst networks must not get one past the last check."""
     monkeypatch.setattr(scoring.Score, "loss", property(lambda self: self.accuracy))

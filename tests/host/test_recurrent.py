@@ -8,11 +8,13 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import spikerig
+from spikerig.host.data.sequences import load_for
 from spikerig.host.data.splits import Batch as Sequences
 from spikerig.host.data.splits import Split
 from spikerig.host.data.sweeps import save_sweeps
 from spikerig.host.learning import journal
 from spikerig.host.learning.batches import Batch, Batches
+from spikerig.host.learning.budget import FLASH, N_SAMPLES_COUNTED, OPERATIONS, Budget
 from spikerig.host.learning.losses import Loss
 from spikerig.host.learning.recipe import Recipe
 from spikerig.host.learning.runs import Run
@@ -147,6 +149,17 @@ def test_evolve_takes_a_recurrent_run(run, options, tmp_path):
     evolved = spikerig.evolve(run.folder, tmp_path, generations=1, **options)
     assert evolved.info.test_accuracy > 0.85
     assert evolved.model().integer_network() == evolved.network()
+    assert evolved.network().encoder == run.network().encoder
+
+
+@pytest.mark.parametrize(("option", "cost"), [("max_operations", OPERATIONS), ("max_flash", FLASH)])
+def test_evolve_prunes_a_recurrent_run(run, sweeps, option, cost, tmp_path):
+    _, validation = load_for(run.network(), str(sweeps)).hold_out(run.info.seed)
+    counter = Budget({cost: 1}, validation.x[:N_SAMPLES_COUNTED])
+    limit = int(0.9 * counter.costs(run.network())[cost])
+    evolved = spikerig.evolve(run, tmp_path, generations=1, members=4, **{option: limit})
+    assert counter.costs(evolved.network())[cost] <= limit
+    assert evolved.info.test_accuracy > 0.8
     assert evolved.network().encoder == run.network().encoder
 
 
