@@ -40,7 +40,9 @@ fuzz-board: install
 	$(BIN)/python tests/board_fuzzing.py -max_total_time=$(SECONDS)
 
 bench: install
-	for name in inference recurrent training sequences boards cuba pool xor fast_paths commands scaling closed_loop local_step; do $(BIN)/python benchmarks/$$name.py || exit; done
+	# Without its dependencies, OpenVINO comes without its telemetry.
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps openvino
+	for name in inference beside_openvino imported recurrent training sequences boards cuba pool xor fast_paths commands scaling closed_loop local_step; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 gpu: install
 	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "torch finds no GPU"'

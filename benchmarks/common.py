@@ -11,9 +11,9 @@ from spikerig.models.architectures.sew.model import SewResNet
 N_CLASSES = 100
 
 
-def photographs(n: int, shape: tuple[int, ...] = (3, 32, 32), seed: int = 0) -> np.ndarray:
-    """Return `n` random crops of scikit-learn's two photographs, at a quarter of their resolution."""
-    photos = np.stack(load_sample_images().images)[:, ::4, ::4].transpose(0, 3, 1, 2)
+def photographs(n: int, shape: tuple[int, ...] = (3, 32, 32), seed: int = 0, shrink: int = 4) -> np.ndarray:
+    """Return `n` random crops of scikit-learn's two photographs, whose sides are first divided by `shrink`."""
+    photos = np.stack(load_sample_images().images)[:, ::shrink, ::shrink].transpose(0, 3, 1, 2)
     n_photos, _, photo_height, photo_width = photos.shape
     channels, height, width = shape
     choices = [n_photos, photo_height - height, photo_width - width]

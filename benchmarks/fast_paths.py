@@ -40,8 +40,14 @@ def on_and_off(job: str, net: Network, inputs: np.ndarray, switched_off: FastPat
 def dot_products() -> Iterator[Row]:
     """The best case is a network whose layers all have few channels."""
     net = random_model("sew-small").integer_network()
-    job = "Dot products of bytes: `sew-small`, 64 images"
+    job = "Dot products: `sew-small`, 64 images"
     yield from on_and_off(job, net, photographs(64), FastPaths(dot_products=False))
+
+
+def lookups() -> Iterator[Row]:
+    """The best case is a network whose layers have at most 32 channels. A CPU with VNNI takes dot products instead."""
+    net = random_model("sew-tiny").integer_network()
+    yield from on_and_off("Lookups: `sew-tiny`, 64 images", net, photographs(64), FastPaths(lookups=False))
 
 
 def filters() -> Iterator[Row]:
@@ -81,4 +87,4 @@ def winograd_convolutions() -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    main(dot_products, filters, teams, winograd_convolutions)
+    main(dot_products, lookups, filters, teams, winograd_convolutions)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from types import MappingProxyType
-from typing import ClassVar, NamedTuple, Self, final
+from typing import Any, ClassVar, NamedTuple, Self, final
 
 import numpy as np
 
@@ -255,6 +255,11 @@ def installed_backends() -> dict[str, EntryPoint]:
     return {point.name: point for point in entry_points(group="spikerig.backends")}
 
 
+@cache
+def _backend_class(name: str) -> Any:
+    return installed_backends()[name].load()
+
+
 def find_backend(target: str | Backend) -> Backend:
     """Return the backend called `target`. In `name:argument`, the argument goes to its constructor."""
     if isinstance(target, Backend):
@@ -262,7 +267,7 @@ def find_backend(target: str | Backend) -> Backend:
     name, _, argument = target.partition(":")
     if name not in installed_backends():
         raise InputError(f"There is no target '{name}'. There are: {', '.join(sorted(installed_backends()))}.")
-    backend_class = installed_backends()[name].load()
+    backend_class = _backend_class(name)
     if argument and backend_class.__init__ is object.__init__:
         raise InputError(f"The target '{name}' takes no argument, but was given '{argument}'.")
     backend: Backend = backend_class(argument) if argument else backend_class()

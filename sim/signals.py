@@ -27,6 +27,7 @@ Signals: TypeAlias = dict[str, Array]
 
 _VALUES_AT_ONCE = 2**14  # larger float64 copies would each need fresh pages from the system, which is slow
 _FIRST_STEPS = 64  # compared first, since input that varies at all nearly always varies this early
+_BYTE_MAX = 255
 _RANDOM_STEPS = 100  # the length of random input, for a network that does not state its `steps`
 _FAINT = 0.01  # input is faint if it stays within this share of the largest magnitude that its port takes
 _ENOUGH_VALUES = 16  # with fewer, faint input may be chance
@@ -47,6 +48,16 @@ def is_constant(x: Array) -> bool:
 def distinct_steps(x: Array) -> Array:
     """Return an array of (samples, steps, ...) as it is or, if it is constant, with only its first step."""
     return x[:, :1] if is_constant(x) else x
+
+
+def repeated(x: Array, n_steps: int) -> Array:
+    """Return a read-only view in which an array of (samples, 1, ...) is constant for `n_steps`."""
+    shape = (len(x), n_steps, *x.shape[2:])
+    if not x.flags.c_contiguous or x.dtype.kind not in "biuf":
+        return np.broadcast_to(x, shape)
+    view = np.ndarray(shape, x.dtype, x, strides=(x.strides[0], 0, *x.strides[2:]))  # this is several times quicker
+    view.flags.writeable = False
+    return view
 
 
 def extent(signals: Mapping[str, Array]) -> tuple[int, int]:
@@ -123,6 +134,8 @@ def _is_faint(x: Array, port: Input) -> bool:
     if x.size < _ENOUGH_VALUES or x.dtype.kind not in "biuf":
         return False
     near_zero = _FAINT * max(abs(port.low), abs(port.high))
+    if abs(x.item(x.size // 2)) > near_zero:  # one value nearly always settles it
+        return False
     is_near_zero = all(-near_zero <= sample.min() and sample.max() <= near_zero for sample in x)
     return is_near_zero and bool(x.min() < x.max())
 
@@ -183,7 +196,7 @@ def _with_steps(net: Network, name: str, x: Array) -> Array:
     """Check the shape of one port's input. Still samples are repeated for the network's steps."""
     shape = net[name].shape
     if net.steps and x.shape[1:] == shape:
-        x = np.broadcast_to(x[:, None], (len(x), net.steps, *shape))
+        x = repeated(x[:, None], net.steps)
     if x.shape[2:] != shape:
         sizes = ", ".join(map(str, shape))
         still = f" or (samples, {sizes})" if net.steps else ""
@@ -204,7 +217,10 @@ def encode_port(net: Network, name: str, x: Array) -> Array:
         samples = slice(first, first + samples_at_once)
         chunk = np.ascontiguousarray(values[samples])  # arithmetic on transposed pictures is several times slower
         encoded[samples] = chunk if port.emits_spikes else port.encode(chunk, net.integer)
-    return np.broadcast_to(encoded, x.shape)
+    if encoded.shape[1] == 1:
+        return repeated(encoded, x.shape[1])
+    encoded.flags.writeable = False
+    return encoded
 
 
 def _repeats_its_first_step(x: Array) -> bool:
@@ -215,6 +231,8 @@ def _repeats_its_first_step(x: Array) -> bool:
 
 
 def _check_range(name: str, port: Input, values: Array) -> None:
+    if values.dtype == np.uint8 and port.low <= 0 and port.high >= _BYTE_MAX:
+        return
     low = values.min()
     high = values.max()
     if port.emits_spikes and not (low >= 0 and high <= 1 and is_whole(values)):

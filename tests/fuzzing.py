@@ -144,6 +144,62 @@ def residual(rng):
     return Network(populations, projections, "out", integer=True)
 
 
+def imported(rng):
+    """An integer network like those that torch models become: a wide stem, pools, odd sizes and a dense head."""
+    image = (rng.choice([1, 2, 3, 5]), *rng.integers(5, 12, 2))
+    high = rng.choice([1, 63, 300])
+    populations = {"in": Input(image, kind="values", low=rng.choice([0, -high // 2]), high=high)}
+    projections = []
+
+    def fire(projection, shape, size_of_input):
+        """Add a projection, and the neurons that it drives."""
+        scale = int(size_of_input * projection.weight.std() * np.sqrt(projection.weight[0].size)) + 2
+        each_channel = (shape[0], *[1] * (len(shape) - 1))
+        projections.append(projection)
+        populations[projection.target] = LIF(
+            shape,
+            threshold=rng.integers(scale // 2, scale, each_channel),
+            voltage_bias=rng.integers(0, scale // 2, each_channel),
+            voltage_decay=rng.choice([1, 1, 0.5, 0.75]),
+            start_voltage=rng.choice([0, 0, scale // 3]),
+            reset=rng.choice(["value", "value", "subtract"]),
+        )
+        return projection.target
+
+    def convolve(source, name, channels, size, size_of_input=0.5, **options):
+        shape = populations[source].shape
+        weight = rng.integers(-127, 128, (channels, shape[0] // options.get("groups", 1), size, size))
+        conv = Conv(source, name, weight, padding=size // 2, **options)
+        return fire(conv, conv.output_shape(shape), size_of_input)
+
+    channels = int(rng.choice([3, 7, 18, 40, 70, 130]))
+    last = convolve("in", "stem", channels, rng.choice([3, 5, 7]), high / 3, stride=rng.integers(1, 3))
+    size = rng.choice([2, 3])
+    window = Conv(last, "pooled", np.ones((channels, 1, size, size)), stride=2, padding=size - 2, groups=channels)
+    shape = window.output_shape(populations[last].shape)
+    is_max_pool = rng.random() < 0.7
+    populations["pooled"] = LIF(shape, threshold=0, voltage_decay=0) if is_max_pool else Graded(shape)
+    projections.append(window)
+
+    last = "pooled"
+    for block in range(rng.choice([1, 2, 4, 9])):
+        branch = convolve(last, f"block{block}", channels, rng.choice([1, 3]), groups=rng.choice([1, 1, 1, channels]))
+        populations[f"join{block}"] = Graded(shape)
+        projections += [OneToOne(last, f"join{block}"), OneToOne(branch, f"join{block}")]
+        last = f"join{block}"
+    if rng.random() < 0.5:  # a sum over the image, which may outgrow a byte
+        weight = np.ones((channels, 1, *shape[1:]))
+        projections.append(Conv(last, "sums", weight, groups=channels, exponent=rng.choice([0, 5])))
+        populations["sums"] = Graded((channels, 1, 1))
+        last = "sums"
+    else:
+        n_hidden = int(rng.choice([9, 150]))
+        last = fire(Dense(last, "hidden", rng.integers(-127, 128, (n_hidden, np.prod(shape)))), (n_hidden,), 0.5)
+    populations["out"] = Graded(3, bias=rng.integers(-9, 10, 3), rectify=rng.random() < 0.3)
+    projections.append(Dense(last, "out", rng.integers(-3, 4, (3, populations[last].size))))
+    return Network(populations, projections, "out", integer=True)
+
+
 def recurrent(rng):
     """A cycle that is large enough to share among threads, with up to three further synaptic currents."""
     size = int(rng.integers(520, 700))
@@ -253,6 +309,8 @@ _STACK_PATHS = {
     Operation.INPUT: "stack",
     Operation.DOT_PRODUCTS: "dot products",
     Operation.GATHER: "gather in a stack",
+    Operation.LOOKUPS: "lookups",
+    Operation.DEPTHWISE: "depthwise in a stack",
     Operation.JOIN: "join in a stack",
     Operation.SUM: "sum that fires in a stack",
 }
@@ -281,7 +339,17 @@ def _of_feed(feed):
 
 
 def _of_stack(simulation, *_):
-    return [_STACK_PATHS[operation] for operation in simulation.program.plan.stack.values()]
+    for operation in simulation.program.plan.stack.values():
+        yield _STACK_PATHS[operation]
+    code = simulation.program.stack._code
+    if code.table.dtype == np.float64:
+        yield "stack in float64"
+    if (code.layers["itemsize"] == 4).any():
+        yield "large values in a stack"
+    if not code.event_lists["has_values"].all():
+        yield "common frames"
+    if code.event_lists["has_values"][code.event_lists["layer"] > 0].any():
+        yield "events with values"
 
 
 def _of_group(group, *_):

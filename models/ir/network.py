@@ -132,6 +132,11 @@ class Network:
     @property
     def inputs(self) -> dict[str, Input]:
         """The populations through which input enters, which are also called ports."""
+        return dict(self._inputs)
+
+    @cached_property
+    def _inputs(self) -> Mapping[str, Input]:
+        """Each run asks for the inputs several times, and a deep network has many populations to look through."""
         return self._of_kind(Input)
 
     @property

@@ -17,6 +17,7 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -49,6 +50,7 @@ _PIECE = 2**20  # neuron-steps of the widest stage in one span of one chunk: hid
 _CIRCUIT_SPAN_FACTOR = 8  # a circuit keeps no activity between stages, so its spans can be longer
 _WORTH_A_THREAD = 2**15  # neuron-steps, below which handing work to another thread costs more than it saves
 _CHUNK_DELAY_BYTES = 2**24  # of delay lines in one chunk, unless one sample has more
+_N_HELPERS = threads.N_PER_SAMPLE - 1  # beside the thread that recruits them
 
 
 class _ProgramKey(NamedTuple):
@@ -96,6 +98,10 @@ class Engine(stepping.SteppingBackend):
     ) -> Trace:
         n_samples, n_steps = extent(signals)
         program = self._program(net, n_steps, voltages)
+        is_only_a_stack = not program.stages and not packed
+        if n_samples == 1 and program.stack and is_only_a_stack:  # it needs no chunks, spans or stages
+            recruit = _recruit if n_steps * program.widest >= _WORTH_A_THREAD else None
+            return Trace(program.stack.run_whole_network(net, signals, record, recruit), voltages={})
         trace = empty_trace(net, n_samples, n_steps, record, voltages, packed)
         span = min(_span(program), n_steps)
         is_worth_threads = n_samples * span * program.widest >= _WORTH_A_THREAD
@@ -154,6 +160,8 @@ class _InSpans(stepping.Simulation):
 
 def _span(program: Program) -> int:
     """Return the number of steps in a span."""
+    if program.stack:  # it keeps no state between spans, so the run must be one span
+        return sys.maxsize
     neuron_steps = _PIECE * _CIRCUIT_SPAN_FACTOR if program.circuit else _PIECE
     return max(neuron_steps // program.widest, paths.LEAST_SPAN)
 
@@ -197,7 +205,12 @@ def _pool(process_id: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(config.NUMBA_NUM_THREADS, "spikerig")
 
 
+@cache
+def _helper_pool(process_id: int) -> ThreadPoolExecutor:
+    """Return a pool for recruits. They stay for as long as samples keep coming, so no chunk may wait behind them."""
+    return ThreadPoolExecutor(_N_HELPERS, "spikerig-helper")
+
+
 def _recruit(work: Callable[[], None]) -> None:
-    n_threads = min(config.NUMBA_NUM_THREADS, threads.MOST_PER_SAMPLE)
-    for _ in range(n_threads - 1):  # the caller is one of them
-        _pool(os.getpid()).submit(work)
+    for _ in range(_N_HELPERS):
+        _helper_pool(os.getpid()).submit(work)

@@ -36,7 +36,7 @@ _CACHED_WEIGHT_BYTES = 400_000  # what stays in the second-level cache
 _EVENTS_AT_ONCE = 2**16  # keeps the lists of events in the second-level cache
 # Adding a row twice costs less than multiplying it. So an event of value 3 is listed 3 times, provided that the
 # largest value and the mean value of the events are within these limits.
-_MOST_REPEATS = 8
+MOST_REPEATS = 8
 _MOST_MEAN_REPEATS = 1.7
 
 
@@ -146,7 +146,7 @@ def _largest_magnitude(activity: Array) -> int:
 
 def _suits_repeats(activity: Array, largest_value: int) -> bool:
     """Tell whether the values are spikes or the sums of a few. The mean is taken from the last frame only."""
-    if activity.dtype != np.uint8 or largest_value > _MOST_REPEATS:
+    if activity.dtype != np.uint8 or largest_value > MOST_REPEATS:
         return False
     return largest_value == 1 or bool(activity[-1].sum() < _MOST_MEAN_REPEATS * np.count_nonzero(activity[-1]))
 

@@ -84,7 +84,11 @@ def list_events(
     for pixel in range(n_pixels):
         starts[pixel] = n_events
         stop = (pixel + 1) * channels
+        level_start = n_events
         for level in range(levels):
+            if level > 1 and n_events == level_start:  # no neuron exceeded the level before
+                break
+            level_start = n_events
             if channels == 2 * SCAN_WIDTH:  # such layers have the most pixels, and a loop would cost more than its work
                 n_events = append_nonzero(activity, stop - 2 * SCAN_WIDTH, level, neurons, n_events, SET_BITS)
                 n_events = append_nonzero(activity, stop - SCAN_WIDTH, level, neurons, n_events, SET_BITS)

@@ -37,11 +37,16 @@ def is_image(shape: Shape) -> bool:
     return len(shape) == _IMAGE_AXES
 
 
+def fits_a_byte(net: Network, name: str) -> bool:
+    """Tell whether a population emits only whole numbers from 0 to 255."""
+    return net.integer and net.ranges[name].low >= 0 and net.ranges[name].high <= 255
+
+
 def to_engine(values: Array, shape: Shape) -> Array:
     """Turn `values` of (..., *shape) into a new array of (..., size) in the engine's order."""
     leading_axes = values.shape[: values.ndim - len(shape)]
     if is_image(shape):
-        values = np.moveaxis(values, -3, -1)
+        values = values.swapaxes(-3, -2).swapaxes(-2, -1)  # `np.moveaxis` takes ten times as long
     return np.array(values, order="C").reshape(*leading_axes, -1)
 
 
@@ -50,7 +55,7 @@ def from_engine(values: Array, shape: Shape) -> Array:
     leading_axes = values.shape[:-1]
     if is_image(shape):
         channels, height, width = shape
-        return np.moveaxis(values.reshape(*leading_axes, height, width, channels), -1, -3)
+        return values.reshape(*leading_axes, height, width, channels).swapaxes(-2, -1).swapaxes(-3, -2)
     return values.reshape(*leading_axes, *shape)
 
 

@@ -3,7 +3,7 @@
 `choose_paths` decides in this order:
 
 1. A small or sparse network runs as one *circuit*, step by step.
-2. Otherwise, in a short run, the leading convolutions of an integer network run as one *stack*.
+2. Otherwise, in a run whose steps fit in memory, the leading convolutions of an integer network run as one *stack*.
 3. Each of the remaining populations runs in a *cycle*, as a *join*, or as a *layer*.
 
 A stack runs in one compiled call. A join only adds up its sources, and a layer runs through all steps at once.
@@ -27,7 +27,7 @@ from numba import config
 from spikerig.models.ir.network import Network
 from spikerig.models.ir.plasticity import STDP
 from spikerig.models.ir.projections import Conv, Dense, OneToOne, Projection, Sparse
-from spikerig.sim.engine import dots, gather, layout, threads
+from spikerig.sim.engine import depthwise, dots, gather, layout, lookups, threads
 from spikerig.sim.engine.neurons import BLOCK, KernelForm, kernel_forms
 from spikerig.sim.engine.plan import (
     ALL_FAST_PATHS,
@@ -43,9 +43,13 @@ from spikerig.sim.engine.plan import (
 
 Forms: TypeAlias = Mapping[str, KernelForm]
 
-# The engine cuts a long run into spans of at least this many steps. A stack keeps no state from span to span, so only
-# a run that fits in one span can have a stack.
+# The engine cuts a long run into spans of at least this many steps.
 LEAST_SPAN = 32
+# A stack keeps no state from span to span, so a run that has one is never cut. It holds all steps of all its neurons.
+_MOST_STACKED_NEURON_STEPS = 2**27
+# A stack takes one sample at a time, so a dense layer that outgrows the cache would be read again for each.
+_MOST_STACKED_DENSE_WEIGHTS = 2**17
+_INT16_MAX = 2**15 - 1  # a stack holds its input in 16 bits
 
 _TINY_NETWORK = 16  # neurons and inputs, too few to fill a vector layer by layer
 _SMALL_RECURRENT_NETWORK = 64  # neurons and inputs
@@ -61,8 +65,10 @@ _TEAM_NEURONS = 100_000
 _NEURONS_PER_THREAD = 1500
 
 _STACK_REASONS = {
-    Operation.GATHER: "It is a leading convolution of an integer network, computed from its source's events.",
-    Operation.DOT_PRODUCTS: "It is a leading convolution with so few channels that dot products of bytes beat events.",
+    Operation.GATHER: "It is a leading layer of an integer network, computed from its source's events.",
+    Operation.DOT_PRODUCTS: "It is a leading convolution with so few channels that dot products beat events.",
+    Operation.LOOKUPS: "It is a leading convolution with so few channels that it looks up the sums of its spikes.",
+    Operation.DEPTHWISE: "It is a leading pool, or another convolution in which each channel sees only itself.",
     Operation.SUM: "It is driven by two layers of the stack, one to one.",
     Operation.JOIN: "It only adds up two layers of the stack.",
 }
@@ -141,8 +147,12 @@ def obstacle_to_stack(net: Network, n_steps: int | None, voltages: bool) -> str 
         return "only integer networks have one"
     if voltages:
         return "a stack records no voltages"
-    if n_steps is None or n_steps > LEAST_SPAN:
-        return f"that needs a run of at most {LEAST_SPAN} steps"
+    if n_steps is not None and n_steps <= LEAST_SPAN:
+        return None
+    n_neurons = sum(population.size for population in net.populations.values())
+    most_steps = max(_MOST_STACKED_NEURON_STEPS // n_neurons, LEAST_SPAN)
+    if n_steps is None or n_steps > most_steps:
+        return f"that needs a run of at most {most_steps:,} steps"
     return None
 
 
@@ -191,7 +201,10 @@ def _find_stack(net: Network, forms: Forms, fast_paths: FastPaths) -> dict[str, 
     """Return the one input and the layers after it that suit a stack, or nothing if there are too few."""
     if not net.integer or len(net.inputs) != 1 or net.plastic:
         return {}
-    stack = dict.fromkeys(net.inputs, Operation.INPUT)
+    (port,) = net.inputs
+    if net.ranges[port].magnitude > _INT16_MAX:
+        return {}
+    stack = {port: Operation.INPUT}
     for name in net.neurons:
         operation = _stack_operation(net, forms, name, stack, fast_paths)
         if operation is None:
@@ -209,25 +222,45 @@ def _stack_operation(
     incoming = net.incoming[name]
     if any(projection.longest_delay or projection.source not in stack for projection in incoming):
         return None
-    if form.rule.emits_voltage or form.start_voltage.any():
+    if form.rule.emits_voltage or form.rule.resets_late or form.start_voltage.size > 1:
         return None
-    emits_bytes = net.ranges[name].low >= 0 and net.ranges[name].high <= 255
-    if not (emits_bytes and form.is_exact_in_float32 and form.varies_only_by_channel):
+    reads_input = any(stack[projection.source] == Operation.INPUT for projection in incoming)
+    if not (reads_input or all(layout.fits_a_byte(net, projection.source) for projection in incoming)):
         return None
-    # The input is held as 32-bit numbers, which only a gather reads.
-    sources_are_bytes = all(stack[projection.source] != Operation.INPUT for projection in incoming)
 
     match incoming:
-        case [Conv(groups=1) as conv] if gather.has_byte_weights(net, conv):
-            if fast_paths.dot_products and sources_are_bytes and dots.suits(net, conv):
-                return Operation.DOT_PRODUCTS
-            return Operation.GATHER
-        case [OneToOne(), OneToOne()] if sources_are_bytes:
-            if not all(_has_one_weight(each) and net[each.source].shape == form.shape for each in incoming):
-                return None
+        case [Dense() as dense] if not reads_input:
+            is_small = dense.weight.size <= _MOST_STACKED_DENSE_WEIGHTS
+            return Operation.GATHER if is_small and gather.has_byte_weights(net, dense) else None
+        case _ if not form.varies_only_by_channel:
+            return None
+        case [Conv(groups=1) as conv]:
+            return _convolution_operation(net, conv, fast_paths)
+        case [Conv() as conv] if depthwise.suits(conv) and not reads_input:
+            return Operation.DEPTHWISE
+        case [OneToOne(), OneToOne()] if all(_reads_bytes_in_place(net, each) for each in incoming):
             is_unweighted = all(each.weight.item() << each.exponent == 1 for each in incoming)
-            return Operation.JOIN if is_unweighted and form.is_plain_sum else Operation.SUM
+            is_join = is_unweighted and form.is_plain_sum and layout.fits_a_byte(net, name)
+            return Operation.JOIN if is_join else Operation.SUM
     return None
+
+
+def _convolution_operation(net: Network, conv: Conv, fast_paths: FastPaths) -> Operation | None:
+    """Return the fastest operation that is exact for a convolution of one group in a stack, if there is one."""
+    suits_dots = fast_paths.dot_products and dots.suits(net, conv)
+    if suits_dots and dots.HAS_VNNI:
+        return Operation.DOT_PRODUCTS
+    if fast_paths.lookups and lookups.suits(net, conv):
+        return Operation.LOOKUPS
+    if suits_dots:
+        return Operation.DOT_PRODUCTS
+    return Operation.GATHER if gather.has_byte_weights(net, conv) else None
+
+
+def _reads_bytes_in_place(net: Network, projection: Projection) -> bool:
+    """Tell whether a projection has one weight, and leads from a layer to another of the same shape."""
+    is_same_shape = net[projection.source].shape == net[projection.target].shape
+    return _has_one_weight(projection) and is_same_shape and projection.source not in net.inputs
 
 
 def _find_filters(net: Network, forms: Forms) -> dict[str, Filter]:

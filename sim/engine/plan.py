@@ -16,10 +16,11 @@ class FastPaths(NamedTuple):
     """Switches for the engine's optional paths. `benchmarks/fast_paths.py` times each of them on and off.
 
     Attributes:
-        dot_products: Whether a stack may compute a convolution of few channels as dot products of bytes.
+        dot_products: Whether a stack may compute a convolution of few channels as dot products.
         filters: Whether a leaky graded population may run as a further synaptic current of the neurons that it feeds.
         teams: Whether threads may share one sample of a group, where that pays.
         forced_team_size: A number of threads for every group that can be shared, whether or not that pays.
+        lookups: Whether a stack may compute a convolution of few channels by looking up stored sums.
 
     Example:
         >>> engine = Engine.with_fast_paths(FastPaths(teams=False))
@@ -29,6 +30,7 @@ class FastPaths(NamedTuple):
     filters: bool = True
     teams: bool = True
     forced_team_size: int | None = None
+    lookups: bool = True
 
 
 ALL_FAST_PATHS = FastPaths()
@@ -93,10 +95,12 @@ class Operation(IntEnum):
     """How a population in a stack gets its drive."""
 
     INPUT = 0  # it is the network's input, and has none
-    GATHER = 1  # a convolution, computed from its source's events
-    DOT_PRODUCTS = 2  # a convolution, computed as dense dot products of bytes
+    GATHER = 1  # a convolution or a dense layer, computed from its source's events
+    DOT_PRODUCTS = 2  # a convolution, computed as dense dot products
     SUM = 3  # the weighted sum of two earlier layers
     JOIN = 4  # the plain sum of two earlier layers, which it emits as it is
+    DEPTHWISE = 5  # a convolution in which each channel sees only itself, such as a pool
+    LOOKUPS = 6  # a convolution, computed by looking up the stored sums of patterns of spikes
 
 
 class Stage(NamedTuple):

@@ -151,8 +151,7 @@ def _compile_feed(net: Network, projection: Projection) -> Feed:
 
 def _compact_dtype(net: Network, name: str) -> DTypeLike:
     """Return the smallest type that holds a population's activity."""
-    fits_a_byte = net.integer and net.ranges[name].low >= 0 and net.ranges[name].high <= 255
-    return np.uint8 if fits_a_byte else signal_dtype(net, name)
+    return np.uint8 if layout.fits_a_byte(net, name) else signal_dtype(net, name)
 
 
 class Simulation(stepping.Simulation):

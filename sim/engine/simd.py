@@ -169,7 +169,7 @@ def _emit_add_rows(builder: Any, arguments: _AddRows, sums: _FloatSums | _Packed
             neuron = read_index(arguments.neurons, event_loop.index)
             sums.add(builder.load(builder.gep(rows, [neuron]), align=1), value)
             loop_body = builder.block
-        _never_unroll(loop_body.terminator)
+        never_unroll(loop_body.terminator)
 
     starts_from_zero = builder.icmp_signed("==", arguments.first_event, index(0))
     with builder.if_else(starts_from_zero, likely=True) as (then, otherwise):
@@ -179,8 +179,8 @@ def _emit_add_rows(builder: Any, arguments: _AddRows, sums: _FloatSums | _Packed
             sums.flush(arguments.total, arguments.scale, overwrite=False)
 
 
-def _never_unroll(back_edge: Any) -> None:
-    """A run has few events, and each further loop over a remainder would be one more mispredicted branch."""
+def never_unroll(back_edge: Any) -> None:
+    """Keep a short loop as it is. Each further loop over a remainder would be one more mispredicted branch."""
     module = back_edge.module
     option = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
     unique_name = ir.MetaDataString(module, f"loop {len(module.metadata)}")  # llvmlite would merge equal nodes

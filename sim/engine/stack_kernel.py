@@ -1,273 +1,294 @@
-"""The kernel that runs a stack, and the data that `stack.py` compiles for it.
+"""The kernel that runs a stack. `stack_data.py` describes its data, and defines the terms.
 
-A *stack* is the leading layers of an integer network, run in one compiled call. A layer's *drive* is its weighted
-input. An *event* is a source neuron that is not zero, and a *gather* is a convolution that is computed from events.
+The samples run one after another, each through the same *phases*. A phase is divided into a *share* for each thread,
+and a share into a few *tasks*. A thread takes a task by drawing a *ticket*. It begins with its own share, which is the
+same band of the image in each phase, so that little activity has to move between the cores' caches. It then draws what
+is left of the other shares. So any number of threads can take part, and one that comes late holds no one up.
 
-The samples run one after another, each through the same list of tasks. The tasks come in *phases*, within which they
-may run at once. A thread draws a *ticket*, which names a sample and a task, waits until all earlier phases are done,
-and does the task. So any number of threads can take part, and one that comes late holds no one up.
-
-The layers share flat arrays. An offset into the `Scratch` is given for a run of one step, and is multiplied by the
-number of steps. `gather.py` and `dots.py` explain the convolutions, and `structs.py` the coding conventions.
+One thread is the *leader*, which brings the samples and takes their results. The others are *helpers*, which see only
+the scratch. A helper lingers after the last task, since waking it again would take as long as a small network's run.
 """
 
 from __future__ import annotations
 
-from enum import IntEnum
-from typing import NamedTuple
-
 import numpy as np
 from numba import njit
 
-from spikerig.sim.engine import dots
+from spikerig.sim.engine import depthwise, dots, lookups
 from spikerig.sim.engine.gather_kernel import accumulate, list_events
-from spikerig.sim.engine.layer_kernel import N_STATE_ROWS, step_block
+from spikerig.sim.engine.layer_kernel import N_STATE_ROWS, VOLTAGE, step_block
 from spikerig.sim.engine.neurons import Rule
 from spikerig.sim.engine.plan import Operation
+from spikerig.sim.engine.stack_data import (
+    N_COMMON_FRAMES,
+    SAMPLES_BEGUN,
+    TASKS_DONE,
+    TICKETS_DRAWN,
+    WEIGHTS_PER_CACHE_LINE,
+    Buffers,
+    EventList,
+    GatherDrive,
+    Layer,
+    Phase,
+    Scratch,
+    StackCode,
+    SumDrive,
+    Work,
+)
 from spikerig.sim.engine.structs import unsigned
-from spikerig.sim.engine.threads import CACHE_LINE, increment, wait_until
+from spikerig.sim.engine.threads import CACHE_LINE, NO_TICKET, add, draw_ticket, increment, linger, wait_until
 from spikerig.support.arrays import Array
 from spikerig.support.jit import kernel
 
-LISTING_TASKS = 4  # for each list of events. Each takes every fourth step.
-WEIGHTS_PER_CACHE_LINE = 32
+LEADER = 0
 _LARGE_BLOCK = 2**15  # weights
-
-# The counters that the threads share, each in a cache line of its own.
-_TICKETS_DRAWN = 0
-_TASKS_DONE = CACHE_LINE
-N_COUNTERS = 2 * CACHE_LINE
+_LEAST_STEPS_IN_COMMON = 2 * N_COMMON_FRAMES  # a common frame saves nothing unless it serves two steps
 
 # The two commonest rules. As constants, they compile to loops with only what they need.
 _PLAIN_IF = Rule(integer=True)
 _PLAIN_LIF = Rule(integer=True, leaks=True)
 
 
-class TaskKind(IntEnum):
-    """What a task does."""
-
-    FIRE = 0  # take one block of channels of some pixels through all the steps
-    LIST_EVENTS = 1  # list a population's events in some of the steps
-    COPY_RESULTS = 2  # copy the wanted activity out of the scratch, before the next sample overwrites it
-
-
-class Task(NamedTuple):
-    """One thread's piece of work, which may begin once `n_awaited` of its sample's tasks are done."""
-
-    kind: TaskKind
-    n_awaited: int = 0
-    # For FIRE.
-    layer: int = 0
-    block: int = 0
-    first_pixel: int = 0
-    stop_pixel: int = 0
-    # For LIST_EVENTS.
-    event_list: int = 0
-    first_step: int = 0
-
-
-class Layer(NamedTuple):
-    """One population of the stack. The input has only a size."""
-
-    operation: Operation
-    size: int
-    activity_offset: int = 0
-    drive_row: int = 0  # its row in the `gather_drives`, `dots_drives` or `sum_drives`, whichever its operation uses
-    table_column: int = 0
-    channels: int = 0  # of one pixel, which may stand for several adjacent pixels of the image
-    lanes: int = 0  # the channels of one block
-    pixels_together: int = 0  # that fire in one loop
-
-
-class EventList(NamedTuple):
-    """Where a population's events are listed for the gathers that read them, as `gather_kernel.py` describes."""
-
-    layer: int
-    is_of_input: bool
-    has_values: bool
-    levels: int  # the most times that a neuron is listed
-    n_starts: int
-    starts_offset: int
-    capacity: int  # the room for one step's events
-    events_offset: int
-
-
-class GatherDrive(NamedTuple):
-    """A convolution that is computed from events."""
-
-    event_list: int
-    weights_offset: int
-    block_size: int  # the length of one block's weights
-    runs_offset: int
-    n_runs: int  # for each pixel
-    burst: int  # the events that can be summed in 16 bits
-    scale: int
-
-
-class DotsDrive(NamedTuple):
-    """A convolution of the layer `source` that is computed as dot products."""
-
-    source: int
-    weights_offset: int
-    taps_offset: int
-    n_taps: int  # for each pixel
-    source_channels: int
-    scale: int
-
-
-class SumDrive(NamedTuple):
-    """The weighted sum of the layers `left` and `right`."""
-
-    left: int
-    right: int
-    left_weight: int
-    right_weight: int
-
-
-class StackCode(NamedTuple):
-    """All that does not change from run to run."""
-
-    # Structured arrays of the classes above, and each layer's `Rule`.
-    tasks: Array
-    layers: Array
-    rules: Array
-    event_lists: Array
-    gather_drives: Array
-    dots_drives: Array
-    sum_drives: Array
-    # The layers' parameters, weights, runs and taps, end to end.
-    table: Array
-    weights: Array
-    runs: Array
-    taps: Array
-    zeros: Array  # what dot products read in the padding
-
-
-class Copy(NamedTuple):
-    """The activity of one wanted layer: where it is in the scratch, and where it goes in a sample's results."""
-
-    source: int
-    target: int
-    length: int
-
-
-class Work(NamedTuple):
-    """One run, which its threads share."""
-
-    given: Array  # the input, as (samples, steps, size), with one step if it is constant
-    n_steps: int
-    copies: Array
-    results: Array  # a row for each sample
-    counters: Array
-
-
-class Scratch(NamedTuple):
-    """The activity and the lists of events of the sample that is running."""
-
-    activity: Array
-    starts: Array
-    neurons: Array
-    values: Array
-
-
 @kernel(_nrt=False)
-def take_tasks(code: StackCode, work: Work, scratch: Scratch, drive: Array, state: Array) -> None:
-    """Do tasks until all are done. `drive` and `state` are this thread's own, with the columns of the table."""
-    n_tasks = len(code.tasks)
-    n_samples = len(work.given)
+def run_stack(
+    code: StackCode, scratch: Scratch, buffers: Buffers, thread: int, given: Array, wanted: Array, results: Array
+) -> None:
+    """Run the `given` samples as the leader or, as a helper, help until no further sample comes.
+
+    Args:
+        code: The compiled stack.
+        scratch: The memory that the threads share.
+        buffers: This thread's own memory.
+        thread: This thread's number, which is LEADER or higher. A helper ignores the remaining arguments.
+        given: The input in int16, as (samples, steps, size), with one step if it is constant.
+        wanted: The numbers of the layers to return.
+        results: Filled with the frames of those layers side by side, as (samples, steps, bytes).
+    """
+    if thread == LEADER:
+        for i in range(len(given)):
+            _copy_input(code, scratch, given[i])
+            _run_sample(code, scratch, buffers, thread, increment(scratch.counters, SAMPLES_BEGUN))
+            _copy_results(code, scratch, wanted, results[i])
+        return
+    n_samples_seen = 0
     while True:
-        ticket = increment(work.counters, _TICKETS_DRAWN)
-        sample, task_number = divmod(ticket, n_tasks)
-        if sample >= n_samples:
-            wait_until(work.counters, _TASKS_DONE, n_samples * n_tasks)
+        n_samples_begun = linger(scratch.counters, SAMPLES_BEGUN, n_samples_seen)
+        if n_samples_begun == n_samples_seen:
             return
-        task = code.tasks[task_number]
-        wait_until(work.counters, _TASKS_DONE, sample * n_tasks + task.n_awaited)
-        if task.kind == TaskKind.FIRE:
-            _fire(code, task, work, scratch, drive, state)
-        elif task.kind == TaskKind.LIST_EVENTS:
-            _list_events(code, task, work, scratch, sample)
-        else:
-            _copy_results(work, scratch, sample)
-        increment(work.counters, _TASKS_DONE)
+        _run_sample(code, scratch, buffers, thread, n_samples_begun - 1)
+        n_samples_seen = n_samples_begun
 
 
 @njit(inline="always")
-def _copy_results(work: Work, scratch: Scratch, sample: int) -> None:
-    for copy in work.copies:
-        source = scratch.activity[copy.source :]
-        target = work.results[sample, copy.target :]
-        for i in range(unsigned(copy.length)):
-            target[i] = source[i]
-
-
-@njit(inline="always")
-def _activity_at(layer: Layer, scratch: Scratch, n_steps: int, t: int) -> Array:
-    """Return a layer's activity in step t."""
-    first = layer.activity_offset * n_steps + t * layer.size
-    return scratch.activity[first : first + layer.size]
-
-
-@njit(inline="always")
-def _events_at(event_list: EventList, scratch: Scratch, n_steps: int, t: int) -> tuple[Array, Array, Array]:
-    """Return the starts, the neurons and the values of a list of events in step t."""
-    first_start = event_list.starts_offset * n_steps + t * event_list.n_starts
-    first_event = event_list.events_offset * n_steps + t * event_list.capacity
-    starts = scratch.starts[first_start : first_start + event_list.n_starts]
-    return starts, scratch.neurons[first_event:], scratch.values[first_event:]
+def _run_sample(code: StackCode, scratch: Scratch, buffers: Buffers, thread: int, sample: int) -> None:
+    """Take part in each phase of a sample, and return when all are done. Samples are counted from the first run."""
+    for number, phase in enumerate(code.phases):
+        first_ticket = (sample * len(code.phases) + number) * scratch.tasks_per_share
+        n_tasks_by_end = (first_ticket + scratch.tasks_per_share) * scratch.n_shares
+        for turn in range(scratch.n_shares):
+            share = (thread + turn) % scratch.n_shares
+            n_done = _take_tasks(code, scratch, buffers, phase, share, first_ticket)
+            if n_done and add(scratch.counters, TASKS_DONE, n_done) + n_done == n_tasks_by_end:
+                break
+        wait_until(scratch.counters, TASKS_DONE, n_tasks_by_end)
 
 
 @njit(_nrt=False)
-def _list_events(code: StackCode, task: Task, work: Work, scratch: Scratch, sample: int) -> None:
-    event_list = code.event_lists[task.event_list]
-    n_distinct_steps = work.given.shape[1] if event_list.is_of_input else work.n_steps
-    for t in range(task.first_step, n_distinct_steps, LISTING_TASKS):
-        starts, neurons, values = _events_at(event_list, scratch, work.n_steps, t)
-        if event_list.is_of_input:
-            list_events(work.given[sample, t], 1, starts, neurons, values, 0)
-            continue
-        activity = _activity_at(code.layers[event_list.layer], scratch, work.n_steps, t)
-        if event_list.has_values:
-            list_events(activity, 1, starts, neurons, values, 0)
+def _take_tasks(
+    code: StackCode, scratch: Scratch, buffers: Buffers, phase: Phase, share: int, first_ticket: int
+) -> int:
+    """Do tasks of one share of a phase until it has no tickets left, and return how many this thread did."""
+    counter = TICKETS_DRAWN + share * CACHE_LINE
+    n_done = 0
+    while True:
+        ticket = draw_ticket(scratch.counters, counter, first_ticket + scratch.tasks_per_share)
+        if ticket == NO_TICKET:
+            return n_done
+        task = share * scratch.tasks_per_share + ticket - first_ticket
+        first = _first_item(phase, scratch, task)
+        stop = _first_item(phase, scratch, task + 1)
+        if phase.work == Work.FIRE:
+            _fire(code, phase.subject, first, stop, scratch, buffers)
+        elif phase.work == Work.LIST_EVENTS:
+            for row in range(first, stop):
+                _list_events(code, code.event_lists[phase.subject], row, scratch, buffers)
         else:
-            list_events(activity, event_list.levels, starts, neurons, None, 0)
+            _encode(code, phase.subject, first, stop, scratch)
+        n_done += 1
+
+
+@njit(_nrt=False, forceinline=True)
+def _first_item(phase: Phase, scratch: Scratch, task: int) -> int:
+    """Divide a phase's items evenly among its tasks. Rounding up gives a phase of one item to the leader."""
+    divisor = scratch.n_shares * scratch.tasks_per_share * phase.multiple
+    return min((phase.n_items * task + divisor - 1) // divisor * phase.multiple, phase.n_items)
 
 
 @njit(_nrt=False)
-def _fire(code: StackCode, task: Task, work: Work, scratch: Scratch, drive: Array, state: Array) -> None:
+def _copy_input(code: StackCode, scratch: Scratch, steps: Array) -> None:
+    for t in range(len(steps)):
+        _copy(steps[t], _frame(code.layers[0], scratch, t).view(np.int16))
+
+
+@njit(_nrt=False)
+def _copy_results(code: StackCode, scratch: Scratch, wanted: Array, results: Array) -> None:
+    first = 0
+    for number in wanted:
+        layer = code.layers[number]
+        for t in range(scratch.n_steps):
+            _copy(_frame(layer, scratch, t), results[t, first:])
+        first += layer.frame_bytes
+
+
+@njit(_nrt=False, forceinline=True)
+def _copy(source: Array, target: Array) -> None:
+    for i in range(unsigned(len(source))):
+        target[i] = source[i]
+
+
+@njit(inline="always")
+def _frame(layer: Layer, scratch: Scratch, t: int) -> Array:
+    """Return the bytes of a layer's activity in step t, with the zeros that follow them."""
+    first = layer.activity_offset * scratch.n_steps + t * layer.frame_bytes
+    return scratch.activity[first : first + layer.frame_bytes]
+
+
+@njit(_nrt=False, forceinline=True)
+def _count_common_frames(event_list: EventList, scratch: Scratch) -> int:
+    return 0 if event_list.has_values or scratch.n_steps < _LEAST_STEPS_IN_COMMON else N_COMMON_FRAMES
+
+
+@njit(inline="always")
+def _events_at(event_list: EventList, scratch: Scratch, t: int) -> tuple[Array, Array, Array]:
+    """Return the starts, the neurons and the values of the events in step t. The common frames are steps -2 and -1."""
+    slot = event_list.slot
+    rows_before = (t + N_COMMON_FRAMES) * event_list.n_rows
+    first_start = rows_before * event_list.row_starts
+    first_event = rows_before * event_list.row_capacity
+    return scratch.starts[slot, first_start:], scratch.neurons[slot, first_event:], scratch.values[slot, first_event:]
+
+
+@njit(_nrt=False)
+def _list_events(code: StackCode, event_list: EventList, row: int, scratch: Scratch, buffers: Buffers) -> None:
+    """List the events in one row of an image, in all steps."""
+    layer = code.layers[event_list.layer]
+    length = layer.size // event_list.n_rows
+    first = row * length
+    if layer.operation == Operation.INPUT:
+        for t in range(scratch.n_input_steps):
+            numbers = _frame(layer, scratch, t).view(np.int16)
+            _list_row(event_list, scratch, t, row, numbers[first : first + length])
+        return
+
+    has_common_frames = _count_common_frames(event_list, scratch) > 0
+    common = buffers.rows[0, :length]
+    rest = buffers.rows[1, :length]
+    for first_step in range(N_COMMON_FRAMES):
+        if has_common_frames:
+            _find_common_row(layer, scratch, first_step, first, common)
+            _list_row(event_list, scratch, first_step - N_COMMON_FRAMES, row, common)
+        for t in range(first_step, scratch.n_steps, N_COMMON_FRAMES):
+            activity = _frame(layer, scratch, t)[first : first + length]
+            if has_common_frames:
+                for i in range(unsigned(length)):
+                    rest[i] = activity[i] - common[i]
+                activity = rest
+            _list_row(event_list, scratch, t, row, activity)
+
+
+@njit(_nrt=False, forceinline=True)
+def _find_common_row(layer: Layer, scratch: Scratch, first_step: int, first_neuron: int, common: Array) -> None:
+    """Fill `common` with the least that each neuron from `first_neuron` on emits in every second step."""
+    _copy(_frame(layer, scratch, first_step)[first_neuron : first_neuron + len(common)], common)
+    for t in range(first_step + N_COMMON_FRAMES, scratch.n_steps, N_COMMON_FRAMES):
+        activity = _frame(layer, scratch, t)[first_neuron:]
+        for i in range(unsigned(len(common))):
+            common[i] = min(common[i], activity[i])
+
+
+@njit(_nrt=False, forceinline=True)
+def _list_row(event_list: EventList, scratch: Scratch, t: int, row: int, activity: Array) -> None:
+    all_starts, neurons, values = _events_at(event_list, scratch, t)
+    starts = all_starts[row * event_list.row_starts : (row + 1) * event_list.row_starts]
+    first_event = row * event_list.row_capacity
+    if event_list.has_values:
+        list_events(activity, 1, starts, neurons, values, first_event)
+    else:
+        list_events(activity, event_list.levels, starts, neurons, None, first_event)
+
+
+@njit(_nrt=False)
+def _encode(code: StackCode, number: int, first: int, stop: int, scratch: Scratch) -> None:
+    """Make the codes from `first` to `stop` that the layer `number` reads, in all steps."""
+    row = code.lookup_drives[code.layers[number].drive_row]
+    words = code.taps[row.first_word + first : row.first_word + stop]
+    for t in range(scratch.n_steps):
+        lookups.encode(scratch.codes[t, first:], _frame(code.layers[row.source], scratch, t), words, row.multiplier)
+
+
+@njit(inline="always")
+def _fire(code: StackCode, number: int, first: int, stop: int, scratch: Scratch, buffers: Buffers) -> None:
+    """Do some items of the layer `number`. They are the pixels of its first block, then of its second, and so on."""
+    layer = code.layers[number]
+    if layer.operation == Operation.JOIN:
+        _join(code, layer, first, stop, scratch)
+        return
+    n_pixels = layer.size // layer.channels
+    while first < stop:
+        block, first_pixel = divmod(first, n_pixels)
+        stop_pixel = min(first_pixel + stop - first, n_pixels)
+        _fire_block(code, number, block, first_pixel, stop_pixel, scratch, buffers)
+        first += stop_pixel - first_pixel
+
+
+@njit(_nrt=False)
+def _fire_block(
+    code: StackCode, number: int, block: int, start_pixel: int, stop_pixel: int, scratch: Scratch, buffers: Buffers
+) -> None:
     """Take one block of channels of some pixels through all the steps, a few pixels at a time."""
-    layer = code.layers[task.layer]
-    operation = layer.operation
-    rule = _as_rule(code.rules[task.layer])
-    n_steps = work.n_steps
-    first_channel = task.block * layer.lanes
+    layer = code.layers[number]
+    rule = _as_rule(code.rules[number])
+    first_channel = block * layer.lanes
     column = layer.table_column + first_channel
-    if operation == Operation.GATHER:
-        # The result is stored only so that the compiler cannot remove the reads.
-        drive[0] = _prefetch(code, code.gather_drives[layer.drive_row], task.block)
+    drive = buffers.drives[0]
+    n_distinct_steps = scratch.n_input_steps if layer.reads_input else scratch.n_steps
+    n_common_frames = 0
+    if layer.operation == Operation.GATHER:
+        row = code.gather_drives[layer.drive_row]
+        n_common_frames = _count_common_frames(code.event_lists[row.event_list], scratch)
+        drive[0] = _prefetch(code, row, block)  # stored only so that the compiler cannot remove the reads
 
-    for first_pixel in range(task.first_pixel, task.stop_pixel, layer.pixels_together):
-        n_pixels = min(layer.pixels_together, task.stop_pixel - first_pixel)
+    for first_pixel in range(start_pixel, stop_pixel, layer.pixels_together):
+        n_pixels = min(layer.pixels_together, stop_pixel - first_pixel)
         first_neuron = first_pixel * layer.channels + first_channel
         count = n_pixels * min(layer.lanes, layer.channels - first_channel)
         if not rule.is_graded:
-            _clear_state(rule, state, column, count)
-        for t in range(n_steps):
-            out = _activity_at(layer, scratch, n_steps, t)[first_neuron:]
-            if operation == Operation.DOT_PRODUCTS:
-                _drive_by_dots(code, layer, scratch, n_steps, t, first_pixel, n_pixels, drive)
-            elif operation == Operation.GATHER:
-                _drive_by_gather(code, layer, task.block, work, scratch, t, first_pixel, n_pixels, drive)
-            else:
-                row = code.sum_drives[layer.drive_row]
-                left = _activity_at(code.layers[row.left], scratch, n_steps, t)[first_neuron:]
-                right = _activity_at(code.layers[row.right], scratch, n_steps, t)[first_neuron:]
-                if operation == Operation.JOIN:
-                    for i in range(unsigned(count)):
-                        out[i] = left[i] + right[i]
-                    continue
-                _drive_by_sum(row, left, right, count, drive)
-            _update(rule, code.table, state, column, drive, out, count)
+            _reset_state(rule, layer.start_voltage, buffers.state, column, count)
+        for t in range(-n_common_frames, scratch.n_steps):
+            common_drive = buffers.drives[1 + t % N_COMMON_FRAMES]
+            if t < n_distinct_steps:  # otherwise the input is constant, and `drive` still holds its sums
+                total = drive if t >= 0 else common_drive
+                _sum_drive(code, layer, block, scratch, t, first_pixel, n_pixels, total)
+            if t < 0:
+                continue
+            if n_common_frames:
+                for i in range(unsigned(count)):
+                    drive[i] += common_drive[i]
+            out = _frame(layer, scratch, t)[first_neuron * layer.itemsize :]
+            _update(rule, layer.itemsize, code.table, buffers.state, column, drive, out, count)
+
+
+@njit(inline="always")
+def _join(code: StackCode, layer: Layer, first_pixel: int, stop_pixel: int, scratch: Scratch) -> None:
+    row = code.sum_drives[layer.drive_row]
+    first_neuron = first_pixel * layer.channels
+    count = (stop_pixel - first_pixel) * layer.channels
+    for t in range(scratch.n_steps):
+        left = _frame(code.layers[row.left], scratch, t)[first_neuron:]
+        right = _frame(code.layers[row.right], scratch, t)[first_neuron:]
+        out = _frame(layer, scratch, t)[first_neuron:]
+        for i in range(unsigned(count)):
+            out[i] = left[i] + right[i]
 
 
 @njit(inline="always")
@@ -290,50 +311,79 @@ def _prefetch(code: StackCode, row: GatherDrive, block: int) -> int:
 
 
 @njit(inline="always")
-def _clear_state(rule: Rule, state: Array, column: int, count: int) -> None:
+def _reset_state(rule: Rule, start_voltage: float, state: Array, column: int, count: int) -> None:
     n_rows = N_STATE_ROWS if rule.has_current or rule.refractory else 1  # the first is the voltage
     for row in range(n_rows):
+        start = start_voltage if row == VOLTAGE else 0.0
         for i in range(unsigned(count)):
-            state[row, unsigned(column) + i] = 0
+            state[row, unsigned(column) + i] = start
 
 
 @njit(inline="always")
-def _drive_by_dots(
-    code: StackCode, layer: Layer, scratch: Scratch, n_steps: int, t: int, first_pixel: int, n_pixels: int, drive: Array
+def _sum_drive(
+    code: StackCode, layer: Layer, block: int, scratch: Scratch, t: int, first_pixel: int, n_pixels: int, drive: Array
 ) -> None:
-    row = code.dots_drives[layer.drive_row]
-    source = _activity_at(code.layers[row.source], scratch, n_steps, t)
+    """Fill `drive` with what one block of channels of some pixels gets in step t."""
+    if layer.operation == Operation.GATHER:
+        _drive_by_gather(code, layer, block, scratch, t, first_pixel, n_pixels, drive)
+    elif layer.operation == Operation.LOOKUPS:
+        _drive_by_lookups(code, layer, scratch.codes[t], first_pixel, n_pixels, drive)
+    elif layer.operation == Operation.SUM:
+        row = code.sum_drives[layer.drive_row]
+        left = _frame(code.layers[row.left], scratch, t)[first_pixel * layer.channels :]
+        right = _frame(code.layers[row.right], scratch, t)[first_pixel * layer.channels :]
+        _drive_by_sum(row, left, right, n_pixels * layer.channels, drive)
+    else:
+        _drive_by_window(code, layer, scratch, t, first_pixel, n_pixels, drive)
+
+
+@njit(inline="always")
+def _drive_by_window(
+    code: StackCode, layer: Layer, scratch: Scratch, t: int, first_pixel: int, n_pixels: int, drive: Array
+) -> None:
+    row = code.window_drives[layer.drive_row]
+    source = _frame(code.layers[row.source], scratch, t)
     taps = code.taps[row.taps_offset + first_pixel * row.n_taps :]
     weights = code.weights[row.weights_offset :]
-    scale = np.int32(row.scale)
-    dots.convolve(
-        drive, n_pixels, layer.lanes, source, code.zeros, taps, row.n_taps, row.source_channels, weights, scale
-    )
+    channels = layer.channels
+    if layer.operation == Operation.DEPTHWISE:
+        for i in range(unsigned(n_pixels * channels)):
+            drive[i] = 0
+        depthwise.convolve(drive, n_pixels, channels, source, taps, row.n_taps, weights)
+        exponent = np.int32(row.exponent)
+        for i in range(unsigned(n_pixels * channels)):
+            drive[i] <<= exponent
+    elif layer.reads_input:
+        words = source.view(np.int16)
+        dots.convolve(drive, n_pixels, channels, words, taps, row.n_taps, row.source_channels, weights, row.exponent)
+    else:
+        dots.convolve(drive, n_pixels, channels, source, taps, row.n_taps, row.source_channels, weights, row.exponent)
+
+
+@njit(inline="always")
+def _drive_by_lookups(
+    code: StackCode, layer: Layer, codes: Array, first_pixel: int, n_pixels: int, drive: Array
+) -> None:
+    row = code.lookup_drives[layer.drive_row]
+    origins = code.taps[row.first_origin + first_pixel :]
+    offsets = code.taps[row.first_offset : row.first_origin]
+    rows = code.weights[row.weights_offset :]
+    lookups.convolve(drive, n_pixels, layer.channels, codes, origins, offsets, rows, row.n_rows, row.exponent)
 
 
 @njit(inline="always")
 def _drive_by_gather(
-    code: StackCode,
-    layer: Layer,
-    block: int,
-    work: Work,
-    scratch: Scratch,
-    t: int,
-    first_pixel: int,
-    n_pixels: int,
-    drive: Array,
+    code: StackCode, layer: Layer, block: int, scratch: Scratch, t: int, first_pixel: int, n_pixels: int, drive: Array
 ) -> None:
     row = code.gather_drives[layer.drive_row]
     event_list = code.event_lists[row.event_list]
-    if event_list.is_of_input and t >= work.given.shape[1]:
-        return  # the input is constant, and `drive` still holds its sums
-    starts, neurons, values = _events_at(event_list, scratch, work.n_steps, t)
+    starts, neurons, values = _events_at(event_list, scratch, t)
     weights = code.weights[row.weights_offset + block * row.block_size :]
     lanes = layer.lanes  # a packed weight is one byte, so this is also the bytes of a row
     scale = np.int32(row.scale)
     for pixel in range(n_pixels):
         runs = code.runs[row.runs_offset + (first_pixel + pixel) * row.n_runs :][: row.n_runs]
-        total = drive[pixel * lanes :]
+        total = drive[pixel * layer.channels :]  # the next pixel overwrites any spare lanes
         if event_list.has_values:
             accumulate(total, weights, lanes, runs, starts, neurons, values, row.burst, scale)
         else:
@@ -348,11 +398,22 @@ def _drive_by_sum(row: SumDrive, left: Array, right: Array, count: int, drive: A
         drive[i] = np.int32(left[i] * left_weight) + np.int32(right[i] * right_weight)
 
 
-@njit(inline="always")
-def _update(rule: Rule, table: Array, state: Array, column: int, drive: Array, out: Array, count: int) -> None:
-    if rule.is_graded or rule.has_current or rule.subtracts or rule.refractory:
-        step_block(rule, table, state, column, drive, out, 0, count)
+@njit(_nrt=False, forceinline=True)
+def _update(
+    rule: Rule, itemsize: int, table: Array, state: Array, column: int, drive: Array, out: Array, count: int
+) -> None:
+    if itemsize > 1:  # only a graded layer emits more than a byte
+        graded = Rule(True, True, rule.rectify, False, False, False, 0, False, False, False)
+        _step_block(graded, table, state, column, drive, out.view(np.int32), count)
+    elif rule.is_graded or rule.has_current or rule.subtracts or rule.refractory:
+        _step_block(rule, table, state, column, drive, out, count)
     elif rule.leaks:
-        step_block(_PLAIN_LIF, table, state, column, drive, out, 0, count)
+        _step_block(_PLAIN_LIF, table, state, column, drive, out, count)
     else:
-        step_block(_PLAIN_IF, table, state, column, drive, out, 0, count)
+        _step_block(_PLAIN_IF, table, state, column, drive, out, count)
+
+
+@njit(_nrt=False, forceinline=True)
+def _step_block(rule: Rule, table: Array, state: Array, column: int, drive: Array, out: Array, count: int) -> None:
+    """LLVM inlines this far more quickly than Numba would inline `step_block` four times."""
+    step_block(rule, table, state, column, drive, out, 0, count)

@@ -18,9 +18,9 @@ from scipy import sparse
 
 from spikerig.models.ir.network import Network
 from spikerig.models.ir.projections import Conv, Dense, OneToOne, Projection
-from spikerig.sim.engine import layout
+from spikerig.sim.engine import depthwise, layout
 from spikerig.sim.engine.gather import Gather
-from spikerig.support.arrays import Array, Shape
+from spikerig.support.arrays import Array
 from spikerig.support.errors import UnsupportedError
 from spikerig.support.jit import kernel
 
@@ -42,9 +42,9 @@ def compile_projection(net: Network, projection: Projection) -> Synapses:
         return Gather.of_dense(net, projection)
     if isinstance(projection, Conv) and projection.groups == 1:
         return Gather.of_conv(net, projection)
-    if isinstance(projection, Conv) and _pools_whole_image(projection, source.shape):
-        weights = projection.weight.reshape(source.shape[0], -1).T * 2.0**projection.exponent
-        return partial(_pool, np.ascontiguousarray(weights, weight_dtype))
+    if isinstance(projection, Conv) and depthwise.suits(projection):
+        weights, taps = depthwise.lay_out(net, projection)
+        return partial(_depthwise, (weights * 2.0**projection.exponent).astype(weight_dtype), taps)
 
     synapses = layout.list_synapses(net, projection)
     return partial(_scatter, *_by_source(net, synapses, source.size))
@@ -70,11 +70,6 @@ def _by_source(net: Network, synapses: layout.SynapseList, n_sources: int) -> tu
     return matrix.indptr.astype(np.uint64), matrix.indices.astype(np.uint32), weights
 
 
-def _pools_whole_image(conv: Conv, source_shape: Shape) -> bool:
-    channels, height, width = source_shape
-    return conv.weight.shape == (channels, 1, height, width) and not any(conv.padding)
-
-
 @kernel()
 def _scale(weight: float, activity: Array, drive: Array) -> None:
     """Each neuron drives its counterpart, through the same weight."""
@@ -84,14 +79,13 @@ def _scale(weight: float, activity: Array, drive: Array) -> None:
 
 
 @kernel()
-def _pool(weights: Array, activity: Array, drive: Array) -> None:
-    """Each channel of an image drives one neuron, through `weights` of (pixels, channels)."""
+def _depthwise(weights: Array, taps: Array, activity: Array, drive: Array) -> None:
+    """Each channel of an image drives only its counterpart, through the `weights` and `taps` of `depthwise.lay_out`."""
+    n_pixels, n_taps = taps.shape
+    channels = drive.shape[1] // n_pixels
+    all_taps = taps.reshape(-1)
     for frame in range(len(activity)):
-        pixels = activity[frame].reshape(weights.shape)
-        total = drive[frame]
-        for pixel in range(len(weights)):
-            for channel in range(len(total)):
-                total[channel] += weights[pixel, channel] * pixels[pixel, channel]
+        depthwise.convolve(drive[frame], n_pixels, channels, activity[frame], all_taps, n_taps, weights)
 
 
 @kernel()

@@ -28,7 +28,7 @@ def test_each_population_has_a_path_and_a_reason_that_follows_the_run():
     assert [choice.population for choice in choices] == list(net.neurons)
     assert all(choice.reason.endswith(".") for choice in choices)
     assert choices[0].path == "stack"
-    for options, cause in [({"voltages": True}, "records no voltages"), ({"n_steps": 33}, "at most 32 steps")]:
+    for options, cause in [({"voltages": True}, "records no voltages"), ({"n_steps": 10**6}, "a run of at most")]:
         assert not populations_on("stack", net, **options)
         assert cause in describe_paths(net, **options)[0].reason
 
@@ -37,6 +37,8 @@ def test_a_fast_path_that_is_switched_off_is_not_chosen():
     net = sew(width=16).integer_network()
     assert ("dot products" in str(describe_paths(net))) == engine.dots.IS_AVAILABLE
     assert "dot products" not in str(describe_paths(net, fast_paths=FastPaths(dot_products=False)))
+    assert "looks up" in str(describe_paths(net, fast_paths=FastPaths(dot_products=False)))
+    assert "looks up" not in str(describe_paths(net, fast_paths=FastPaths(dot_products=False, lookups=False)))
 
     projections = [Dense("in", "slow", np.ones((3, 2))), OneToOne("slow", "slow", 0.5, delay=1), OneToOne("slow", "h")]
     net = Network({"in": Input(2), "slow": Graded(3), "h": LIF(3)}, projections, "h")
@@ -124,7 +126,7 @@ def test_sums_at_the_edge_of_16_bits_are_exact(n, low):
 def test_the_stack_gives_the_spikes_that_its_layers_do_one_by_one(model, join, width, shape, is_constant, neuron):
     net = sew(join, neuron, model, shape, width=width).integer_network()
     x = images(shape, 9) if is_constant else images(shape, 9).reshape(3, 3, *shape)
-    assert populations_on("stack", net) == list(net.neurons)[:-2]
+    assert populations_on("stack", net) == list(net.neurons)
     assert spikerig.conform(net, x, spikerig.run(net, x, record="all", voltages=True), voltages=True).conforms
 
 
@@ -134,6 +136,13 @@ def test_dot_products_are_exact_with_each_instruction_set_that_this_cpu_has(with
     features = [f"-{f[1:]}" if f[1:].startswith(without) else f for f in get_host_cpu_features().split(",")]
     environment = os.environ | {"NUMBA_CPU_FEATURES": ",".join(features)}
     subprocess.run([sys.executable, Path(__file__).with_name("dot_products.py")], env=environment, check=True)
+
+
+@pytest.mark.skipif(not engine.dots.IS_AVAILABLE, reason="dot products need AVX2")
+@pytest.mark.parametrize("feature", ["avxvnni", "avx512vnni"])
+def test_dot_products_are_exact_with_stand_ins_for_newer_instructions(feature):
+    program = f"import emulated_vnni; emulated_vnni.install({feature!r}); import dot_products"
+    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parent, check=True)
 
 
 def test_threads_that_share_one_image_are_right_on_every_call(monkeypatch):

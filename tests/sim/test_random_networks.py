@@ -117,8 +117,13 @@ def packed(net, x, patch):
 
 
 def without_fast_paths(net, x, patch):
-    plain = Engine.with_fast_paths(FastPaths(dot_products=False, filters=False, teams=False))
+    plain = Engine.with_fast_paths(FastPaths(dot_products=False, lookups=False, filters=False, teams=False))
     return spikerig.run(net, x, plain, record="all")
+
+
+def without_dot_products(net, x, patch):
+    """Even a CPU with VNNI then takes lookups."""
+    return spikerig.run(net, x, Engine.with_fast_paths(FastPaths(dot_products=False)), record="all")
 
 
 def on_threads(net, x, patch, fair_part=0):
@@ -144,10 +149,18 @@ WAYS_TO_RUN = [
     in_a_closed_loop,
     packed,
     without_fast_paths,
+    without_dot_products,
     on_threads,
     on_busy_threads,
 ]
-STACK = {"stack", "gather in a stack", "join in a stack", "sum that fires in a stack", "dot products"}
+STACK = {"stack", "gather in a stack", "join in a stack", "sum that fires in a stack", "dot products", "lookups"}
+STACK_OF_IMPORTS = {
+    "depthwise in a stack",
+    "stack in float64",
+    "large values in a stack",
+    "common frames",
+    "events with values",
+}
 LAYERS = {"layer", "delay line", "gather in 16 bits", "gather in float", "scatter"}
 CYCLES = {"circuit", "cycle among layers", "ring", "queue", "filter", "fused filters", "team", "disbanded team"}
 
@@ -165,7 +178,8 @@ def assert_same(actual, expected, context):
     [
         pytest.param(fuzzing.mixed, "brian2", LAYERS, id="mixed"),
         pytest.param(fuzzing.temporal, "brian2", set(), id="temporal"),
-        pytest.param(fuzzing.residual, "onnx", STACK | {"join", "scale", "pool"}, id="residual"),
+        pytest.param(fuzzing.residual, "onnx", STACK | {"join", "scale", "depthwise"}, id="residual"),
+        pytest.param(fuzzing.imported, "onnx", STACK_OF_IMPORTS, id="imported"),
         pytest.param(fuzzing.recurrent, "brian2", CYCLES, id="recurrent"),
         pytest.param(fuzzing.gates, "brian2", {"skipping quiet steps"}, id="gates"),
         pytest.param(fuzzing.plastic, "brian2", {"float STDP", "circuit", "cycle among layers"}, id="plastic"),
