@@ -87,6 +87,9 @@ def train(
     time_weights: Annotated[
         str | None, Option(metavar="W,W,...", help="A weight for the loss at each time step.")
     ] = None,
+    one_step_epochs: Annotated[
+        int, Option(help="Show each picture for one time step in so many of the first epochs, which is quicker.")
+    ] = 0,
     shift: Annotated[int | None, Option(help="Move images by up to this many pixels. Default: in long runs.")] = None,
     flip: Annotated[bool | None, Option(help="Mirror images. Default: only for the named photo sets.")] = None,
     mixup: Annotated[float, Option(help="Mixup's alpha, such as 0.2.")] = 0.0,

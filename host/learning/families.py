@@ -108,6 +108,8 @@ class Sew(Family[SewConfig]):
         n_steps = self.fitted(data).config.steps
         if recipe.time_weights and len(recipe.time_weights) != n_steps:
             raise InputError(f"{n_steps} steps need as many loss weights, not {len(recipe.time_weights)}.")
+        if recipe.one_step_epochs and data.train.has_frames:
+            raise InputError("--one-step-epochs is for still pictures, since each frame needs a time step of its own.")
         default_batch_size = _SMALL_BATCH_SIZE if len(data.train.x) < _LARGE_DATA_SAMPLES else _LARGE_BATCH_SIZE
         return replace(recipe, batch_size=recipe.batch_size or default_batch_size, label_smoothing=recipe.smoothing)
 

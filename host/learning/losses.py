@@ -39,7 +39,7 @@ class Loss:
         if self.readout == "each":  # every step is held to its sample's label
             return self._at_each_step(output, _for_every_step(batch.targets, len(output)), batch.lengths)
         weights = self.recipe.time_weights
-        if not weights:
+        if not weights or len(output) == 1:  # early epochs may have only one time step
             return self._of_answers(self._read_out(output, batch.lengths), batch.targets)
         weighted_losses = []
         for weight, output_at_time in zip(weights, output, strict=True):

@@ -66,6 +66,7 @@ class Recipe:
         pretrain: Data to train on first, or a finished run whose model to go on from.
         finetune_epochs: The epochs of each fine-tuned member, or of the training that follows `pretrain`.
         seed: The seed of every random draw.
+        one_step_epochs: How many of the first epochs show each still picture for only one time step, which is quicker.
 
     Example:
         >>> recipe = Recipe(epochs=20, bits=4)
@@ -90,11 +91,13 @@ class Recipe:
     finetune_epochs: int | None = None
     seed: int = 0
     augment: bool = True
+    one_step_epochs: int = 0
 
     def __post_init__(self) -> None:
         check_choice("optimizer", self.optimizer, DEFAULT_RATES)
         check_choice("population", self.population, POPULATIONS)
         as_count(self.epochs, "epochs", least=1)
+        as_count(self.one_step_epochs, "The number of epochs with one time step", most=self.epochs - 1)
         if self.finetune_epochs is not None:
             as_count(self.finetune_epochs, "The fine-tuning epochs", least=1)
         if self.batch_size is not None:

@@ -58,6 +58,8 @@ def plan_stages(
     """
     members_are_checkpoints = recipe.population in CHECKPOINT_POPULATIONS
     if parent_digest is not None:
+        if recipe.one_step_epochs:
+            raise InputError("--one-step-epochs is for a model that starts from random weights, and not from a run.")
         base_stages = []
         base_knows_data = parent_digest == data.digest()
     elif pretraining_data is not None:
@@ -76,7 +78,12 @@ def plan_stages(
         rate *= _FINETUNE_RATE_FACTOR
         if base_stages:  # the base stage has already trained for the recipe's full epochs
             epochs = max(epochs // _FINETUNE_EPOCHS_DIVISOR, 1)
-    member_recipe = replace(recipe, epochs=recipe.finetune_epochs or epochs, rate=rate)
+    member_recipe = replace(
+        recipe,
+        epochs=recipe.finetune_epochs or epochs,
+        rate=rate,
+        one_step_epochs=0 if base_stages else recipe.one_step_epochs,
+    )
 
     if recipe.population == "epochs" and member_recipe.epochs < recipe.members:
         raise InputError(f"{recipe.members} members take as many epochs, and there are {member_recipe.epochs}.")

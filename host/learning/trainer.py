@@ -84,6 +84,10 @@ class Trainer:
         share_on_grid = _SHARE_ON_COARSE_GRID if recipe.bits <= MAX_COARSE_BITS else _SHARE_ON_GRID
         self.grid_step = self.n_steps - max(round(self.n_steps * share_on_grid), recipe.members)
         self.checkpoint_steps = self._plan_checkpoints()
+        # The grid and the checkpoints must suit the network as it is deployed, with all its time steps.
+        self._n_quick_steps = min(
+            recipe.one_step_epochs * self.steps_per_epoch, self.grid_step, self._start_of_checkpoints()
+        )
 
         self.step = 0
         self.checkpoints: list[dict[str, Tensor]] = []
@@ -96,6 +100,8 @@ class Trainer:
 
     def train_step(self) -> None:
         """Take one step."""
+        if self.recipe.one_step_epochs:
+            self.model.use_one_time_step(self.step < self._n_quick_steps)
         if self.step == self.grid_step:
             self._move_to_grid()
         is_late = self.step >= self.n_steps * (1 - _LATE_SHARE)
@@ -150,13 +156,14 @@ class Trainer:
 
     def _plan_checkpoints(self) -> set[int]:
         """Return the steps after which the weights are copied: evenly spaced, and ending with the final step."""
-        n_members = self.recipe.members
-        if self.recipe.population == "epochs":
-            start = self.n_steps - n_members * self.steps_per_epoch
-        else:
-            start = self.grid_step
-        evenly_spaced = np.linspace(start, self.n_steps, n_members + 1)
+        evenly_spaced = np.linspace(self._start_of_checkpoints(), self.n_steps, self.recipe.members + 1)
         return {round(step) for step in evenly_spaced[1:]}
+
+    def _start_of_checkpoints(self) -> int:
+        """Return the first step of the stretch over which the checkpoints are spread."""
+        if self.recipe.population == "epochs":
+            return self.n_steps - self.recipe.members * self.steps_per_epoch
+        return self.grid_step
 
     def _move_to_grid(self) -> None:
         # Any batch statistics are about to freeze, so measure them afresh: the running means lag behind the weights.

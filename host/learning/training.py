@@ -152,6 +152,8 @@ def decisive_settings(data: Dataset, recipe: Recipe) -> dict[str, object]:
     settings = asdict(recipe)
     if recipe.augment:  # a run that spikerig 0.1.0 began does not state this, and must still resume
         del settings["augment"]
+    if not recipe.one_step_epochs:  # nor this
+        del settings["one_step_epochs"]
     return {"settings": settings, "data": data.digest(), "processes": cluster.size()}
 
 

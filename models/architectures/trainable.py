@@ -88,6 +88,10 @@ class Trainable(nn.Module, ABC):
     def parameter_groups(self) -> ParameterGroups:
         """Sort the parameters by how they are optimised."""
 
+    def use_one_time_step(self, is_wanted: bool) -> None:
+        """From now on, show each sample for one time step or, if that is not wanted, for the usual number."""
+        raise InputError("--one-step-epochs is only for SEW ResNets.")
+
     def move_to_grid(self) -> None:
         """Choose a grid, and train on it from now on."""
         self.keep_to_grid(self.choose_clip())

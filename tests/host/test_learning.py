@@ -220,6 +220,53 @@ def test_training_resumes_as_if_unbroken(cli, tmp_path, photos, monkeypatch, pop
     )
 
 
+@pytest.mark.parametrize(
+    ("options", "n_quick"),
+    [({}, 40), ({"bits": 4}, 35), ({"population": "epochs"}, 10), ({"time_weights": (1, 1, 2)}, 40)],
+)
+def test_the_first_epochs_take_one_time_step_but_no_member_does(tmp_path, photos, monkeypatch, options, n_quick):
+    time_steps = []
+    loss = Loss.__call__
+
+    def counting_loss(self, output, batch):
+        time_steps.append(len(output))
+        return loss(self, output, batch)
+
+    monkeypatch.setattr(Loss, "__call__", counting_loss)
+    shape = {"model": "sew-tiny", "width": 4, "steps": 3}
+    run = spikerig.train(photos[0], tmp_path, **shape, epochs=5, one_step_epochs=4, batch_size=7, members=4, **options)
+    assert time_steps == [1] * n_quick + [3] * (50 - n_quick)
+    assert run.network().steps == 3
+
+
+@pytest.mark.parametrize("call", [4, 13])
+def test_epochs_of_one_time_step_resume_as_if_unbroken(cli, tmp_path, photos, monkeypatch, call):
+    train = ("train", "--data", photos[0], "--model", "sew-tiny", "--width", 4, "--batch-size", 8)
+    train += ("--epochs", 3, "--one-step-epochs", 1, "--out")
+    cli(*train, tmp_path / "whole")
+    with monkeypatch.context() as patch:
+        patch.setattr(journal, "SAVE_EVERY", 0)
+        kill_at(patch, Trainer, "train_step", call)
+        assert cli(*train, tmp_path / "broken").code == 130
+    assert "Resuming" in cli(*train, tmp_path / "broken").stderr
+    assert spikerig.load(tmp_path / "whole") == spikerig.load(tmp_path / "broken")
+
+
+def test_epochs_of_one_time_step_are_refused_where_they_cannot_apply(run_folder, cli, tmp_path):
+    frames = tmp_path / "frames.npz"
+    np.savez(frames, x=np.random.default_rng(0).random((40, 3, 2, 6, 6)), y=np.arange(40) % 2)
+    refusals = {
+        ("--data", "digits", "--epochs", 1): "epochs with one time step",
+        ("--data", "digits", "--model", "rsnn"): "only for SEW ResNets",
+        ("--data", "digits", "--pretrain", run_folder): "random weights",
+        ("--data", "digits", "--pretrain", run_folder / "float.snn"): "only for SEW ResNets",
+        ("--data", frames): "still pictures",
+    }
+    for options, words in refusals.items():
+        answer = cli("train", *options, "--one-step-epochs", 1, "--out", tmp_path / "run")
+        assert (answer.code, words in answer.stderr) == (2, True), answer.stderr
+
+
 @pytest.mark.parametrize("bits", [8, 4])
 def test_evolving_resumes_as_if_unbroken(run_folder, cli, tmp_path, monkeypatch, bits):
     evolve = ("evolve", run_folder, "--bits", bits, "--generations", 3, "--algorithm", "shade", "--out")

@@ -123,6 +123,10 @@ class SewResNet(Trainable):
         # larger by a factor of the number of pixels.
         self.head_grid = Grid(clip[HEAD] / weight_max * lowering.n_pooled_pixels(chip), weight_max)
 
+    def use_one_time_step(self, is_wanted: bool) -> None:
+        for layer in self.layers:
+            layer.neuron = layer.neuron._replace(steps=1 if is_wanted else self.config.steps)
+
     def parameter_groups(self) -> ParameterGroups:
         return ParameterGroups(
             normalised_weights=[layer.conv.weight for layer in self.layers],
