@@ -217,7 +217,7 @@ def encode_port(net: Network, name: str, x: Array) -> Array:
         samples = slice(first, first + samples_at_once)
         chunk = np.ascontiguousarray(values[samples])  # arithmetic on transposed pictures is several times slower
         encoded[samples] = chunk if port.emits_spikes else port.encode(chunk, net.integer)
-    if encoded.shape[1] == 1:
+    if values.shape[1] == 1:
         return repeated(encoded, x.shape[1])
     encoded.flags.writeable = False
     return encoded
