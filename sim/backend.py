@@ -23,10 +23,10 @@ from spikerig.models.ir.plasticity import STDP
 from spikerig.models.ir.projections import Conv, Dense, OneToOne, Sparse
 from spikerig.models.neurons import LIF, Graded, Input
 from spikerig.models.passes import retime
-from spikerig.sim.events import LEAST_SAVING, PackedSpikes
 from spikerig.sim.recording import Activity, Recording
+from spikerig.sim.recording.events import LEAST_SAVING, PackedSpikes
 from spikerig.sim.signals import Inputs, Signals, encode, extent, signal_dtype
-from spikerig.sim.step_input import StepEncoder
+from spikerig.sim.signals.step_input import StepEncoder
 from spikerig.support import progress
 from spikerig.support.arrays import Array, check_free_memory
 from spikerig.support.errors import InputError, TargetError, UnsupportedError, check_choice

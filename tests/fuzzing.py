@@ -296,7 +296,7 @@ def watch_engine(monkeypatch):
         monkeypatch.setattr(owner, name, watched)
 
     watch(program.Simulation, "advance", _of_simulation)
-    watch(program.Simulation, "_run_stack", _of_stack)
+    watch(program.Stack, "run", _of_stack)
     watch(groups.Group, "advance", _of_group)
     watch(teams.Team, "advance", lambda team, *_: ["team"] if len(team.shares) > 1 else [])
     watch(packing.Packer, "pack", lambda *_: ["packed spikes"])
@@ -338,10 +338,10 @@ def _of_feed(feed):
         yield feed.synapses.func.__name__.lstrip("_")
 
 
-def _of_stack(simulation, *_):
-    for operation in simulation.program.plan.stack.values():
-        yield _STACK_PATHS[operation]
-    code = simulation.program.stack._code
+def _of_stack(stack, *_):
+    code = stack._code
+    for operation in code.layers["operation"]:
+        yield _STACK_PATHS[Operation(operation)]
     if code.table.dtype == np.float64:
         yield "stack in float64"
     if (code.layers["itemsize"] == 4).any():

@@ -59,7 +59,7 @@ def plan_stages(
     members_are_checkpoints = recipe.population in CHECKPOINT_POPULATIONS
     if parent_digest is not None:
         if recipe.one_step_epochs:
-            raise InputError("--one-step-epochs is for a model that starts from random weights, and not from a run.")
+            raise InputError("--one-step-epochs is only for training that starts from random weights.")
         base_stages = []
         base_knows_data = parent_digest == data.digest()
     elif pretraining_data is not None:

@@ -39,7 +39,7 @@ from spikerig.sim.engine.packing import Packer
 from spikerig.sim.engine.paths import describe_paths
 from spikerig.sim.engine.plan import ALL_FAST_PATHS, FastPaths, PathChoice
 from spikerig.sim.engine.program import Program, Simulation
-from spikerig.sim.events import PackedSpikes
+from spikerig.sim.recording.events import PackedSpikes
 from spikerig.sim.signals import Signals, extent
 from spikerig.support import progress
 from spikerig.support.arrays import Array

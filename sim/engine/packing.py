@@ -1,4 +1,4 @@
-"""Pack the spikes of a long run as they come. `sim/events.py` describes the packed form.
+"""Pack the spikes of a long run as they come. `sim/recording/events.py` describes the packed form.
 
 The kernels record each *span* of steps into an array, whichever path they take. That one array is packed, cleared and
 used again for the next span, so the system never has to supply the memory for a whole run.
@@ -11,7 +11,7 @@ import math
 import numpy as np
 
 from spikerig.sim.engine.masks import MASK_WIDTH, lowest_bit, nonzero_mask, without_lowest_bit
-from spikerig.sim.events import LEAST_SAVING, POSITION_DTYPE, BitPiece, ListedPiece, PackedSpikes
+from spikerig.sim.recording.events import LEAST_SAVING, POSITION_DTYPE, BitPiece, ListedPiece, PackedSpikes
 from spikerig.support.arrays import Array
 from spikerig.support.jit import kernel
 

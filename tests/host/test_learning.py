@@ -259,7 +259,7 @@ def test_epochs_of_one_time_step_are_refused_where_they_cannot_apply(run_folder,
         ("--data", "digits", "--epochs", 1): "epochs with one time step",
         ("--data", "digits", "--model", "rsnn"): "only for SEW ResNets",
         ("--data", "digits", "--pretrain", run_folder): "random weights",
-        ("--data", "digits", "--pretrain", run_folder / "float.snn"): "only for SEW ResNets",
+        ("--data", "digits", "--pretrain", run_folder / "float.snn"): "random weights",
         ("--data", frames): "still pictures",
     }
     for options, words in refusals.items():

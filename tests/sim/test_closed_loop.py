@@ -6,7 +6,7 @@ import spikerig
 from spikerig import LIF, STDP, Conv, Delayed, Dense, Graded, Input, InputError, Network, OneToOne, Sparse
 from spikerig.sim import signals
 from spikerig.sim.engine import describe_paths, stdp
-from spikerig.sim.step_input import StepEncoder
+from spikerig.sim.signals.step_input import StepEncoder
 
 SHAPE = (2, 3, 4)
 PORTS = {

@@ -13,7 +13,7 @@ from spikerig import LIF, Graded, Input, InputError, Network, OneToOne, Recordin
 from spikerig.sim import backend, engine
 from spikerig.sim.engine import Engine
 from spikerig.sim.engine.packing import Packer
-from spikerig.sim.events import PackedSpikes
+from spikerig.sim.recording.events import PackedSpikes
 
 
 @pytest.fixture

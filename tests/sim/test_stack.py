@@ -109,7 +109,7 @@ def after_a_copy(conv, shape, high):
         ((1, 1, 3, 3), 1, {"padding": (0, 2)}),
         ((5, 9, 2, 4), 1, {"padding": (2, 1), "exponent": 3}),
         ((17, 15, 3, 3), 2, {"padding": 2, "dilation": (2, 1)}),
-        ((32, 7, 5, 5), 3, {"padding": 2, "stride": (1, 2)}),
+        ((32, 6, 5, 5), 3, {"padding": 2, "stride": (1, 2)}),
         ((31, 4, 5, 5), 3, {"padding": 2, "stride": 2}),
     ],
 )

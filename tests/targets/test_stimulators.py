@@ -156,7 +156,8 @@ def test_a_driver_cannot_have_a_public_method():
             type("Shortcut", (Stimulator,), {name: lambda self, train: None})
     with bench(mocks.Stimjim) as (_, driver, _):
         public = {name for name in dir(driver) if name[0] != "_"}
-    assert public == {"approve", "arm", "capabilities", "clock", "close", "fire", "profile", "ready_at", "stop", "sync"}
+    only_read = {"approve", "capabilities", "clock", "excess", "is_armed", "profile", "ready_at"}
+    assert public == only_read | {"add_earlier_excess", "arm", "close", "fire", "stop", "sync"}
 
 
 @BOTH

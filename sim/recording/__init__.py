@@ -16,7 +16,7 @@ import numpy as np
 from spikerig.models.ir.network import Network
 from spikerig.models.ir.readout import READOUTS, scores
 from spikerig.sim import signals
-from spikerig.sim.events import Events, PackedSpikes
+from spikerig.sim.recording.events import Events, PackedSpikes
 from spikerig.support.arrays import Array, is_whole
 from spikerig.support.errors import InputError, check_choice
 from spikerig.support.file_kinds import RECORDING
