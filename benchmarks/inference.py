@@ -18,7 +18,8 @@ from spikerig.models.architectures.sew.model import SewResNet
 IMAGES = photographs(64)
 MODELS = ("sew-small", "sew18")
 LEAST_CORRELATION = 0.98  # a spike that rounding flips changes later ones, so float networks agree only nearly
-LAVA_SECONDS = 30
+LAVA_SECONDS = 15
+N_IMAGES_ON_LAVA = {"sew-small": 63, "sew18": 16}
 
 
 @torch.inference_mode()
@@ -72,18 +73,21 @@ def beside_spikingjelly(name: str) -> Iterator[Row]:
 
 
 def beside_lava(name: str) -> Iterator[Row]:
-    """Time the model `name` on 8 images.
+    """Time the model `name` on enough images that they take Lava longer than its start-up varies.
 
-    Lava's start-up is left out, by taking the difference between a run of 9 images and one of a single image. A small
-    network's start-up varies by as much as that difference, so both runs are repeated for a long time.
+    The start-up is left out, by subtracting a run of a single image from a run of one image more.
     """
     net = random_model(name).integer_network()
-    if not np.array_equal(spikerig.run(net, IMAGES[:9], "lava").output, spikerig.run(net, IMAGES[:9]).output):
+    n_images = N_IMAGES_ON_LAVA[name]
+    one_more = IMAGES[: n_images + 1]
+    if not np.array_equal(spikerig.run(net, one_more, "lava").output, spikerig.run(net, one_more).output):
         raise SystemExit(f"{name}: the engine and Lava differ.")
     for_one = seconds(partial(spikerig.run, net, IMAGES[:1], "lava"), at_least=LAVA_SECONDS, warm=False)
-    for_nine = seconds(partial(spikerig.run, net, IMAGES[:9], "lava"), at_least=LAVA_SECONDS, warm=False)
-    ours = seconds(partial(spikerig.run, net, IMAGES[:8]))
-    yield Row(f"`{name}`, 8 images", ours, "Lava's simulator", for_nine - for_one)
+    for_all = seconds(partial(spikerig.run, net, one_more, "lava"), at_least=LAVA_SECONDS, warm=False)
+    if for_all <= for_one:
+        raise SystemExit(f"{name}: Lava's start-up varied by more than the images took. Try an idle machine.")
+    ours = seconds(partial(spikerig.run, net, IMAGES[:n_images]))
+    yield Row(f"`{name}`, {n_images} images", ours, "Lava's simulator", for_all - for_one)
 
 
 def rows() -> Iterator[Row]:
