@@ -22,6 +22,7 @@ from spikerig.support.errors import InputError, TargetError
 from spikerig.targets.mea import remote
 from spikerig.targets.mea.devices import NO_EVENTS, Clock, Events, SpikeSource, Stimulator
 from spikerig.targets.mea.log import Log, read_log
+from spikerig.targets.mea.pauses import short_collections
 from spikerig.targets.mea.pulses import Capabilities, Pulse, Train
 from spikerig.targets.mea.remote import RemoteRecorder, RemoteStimulator, RigService
 from spikerig.targets.mea.rig import open_rig
@@ -166,7 +167,8 @@ def test_no_request_gets_an_unsafe_train_past_the_far_end(far, cable):
     pulses = st.builds(Pulse, near(-2, -3.04, 2), st.just("uA"), near(200, 1010), near(0, 20))
     channels = st.lists(st.integers(0, 2), min_size=1, max_size=2).map(tuple)
     trains = st.builds(Train, channels, pulses, st.sampled_from([0, 1, 1, 1, 2, 2**32 - 1]), near(0, 4990, 5000))
-    with contextlib.closing(Client(Address(cable.host))) as client:
+    # Hypothesis starts with a full collection, which can outlast the watchdog once many tests have run.
+    with short_collections(), contextlib.closing(Client(Address(cable.host))) as client:
         with pytest.raises(InputError, match="not armed"):
             client.call(Command.STIMULATE, remote.pack_train(Train((0,), PULSE)))
 

@@ -24,6 +24,7 @@ from spikerig.sim.backend import find_backend
 from spikerig.sim.engine import Engine
 from spikerig.sim.signals import encode, random_inputs
 from spikerig.support.errors import InputError, TargetError, UnsupportedError
+from spikerig.targets.mea.pauses import short_collections
 from spikerig.targets.serial import arrays
 from spikerig.targets.serial.client import Client
 from spikerig.targets.serial.line import Address
@@ -267,7 +268,8 @@ def test_the_agent_checks_what_a_host_should_have_checked(agent, cable):
 def test_the_agent_outlives_any_request(agent, cable):
     net = chain()
     digest = bytes.fromhex(net.digest)
-    with contextlib.closing(Client(Address(cable.host))) as client:
+    # Hypothesis starts with a full collection, which can outlast the watchdog once many tests have run.
+    with short_collections(), contextlib.closing(Client(Address(cable.host))) as client:
         client.call(Command.LOAD, digest + snn.to_bytes(net))
 
         @settings(max_examples=200, derandomize=True, database=None, deadline=None)
