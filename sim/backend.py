@@ -10,7 +10,7 @@ A *port* is an input population. *Signals* are what populations emit, by name, a
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from types import MappingProxyType
@@ -27,7 +27,6 @@ from spikerig.sim.recording import Activity, Recording
 from spikerig.sim.recording.events import LEAST_SAVING, PackedSpikes
 from spikerig.sim.signals import Inputs, Signals, encode, extent, signal_dtype
 from spikerig.sim.signals.step_input import StepEncoder
-from spikerig.support import progress
 from spikerig.support.arrays import Array, check_free_memory
 from spikerig.support.errors import InputError, TargetError, UnsupportedError, check_choice
 
@@ -396,38 +395,3 @@ def empty_trace(
         voltages={name: np.zeros(shape) for name, shape in shapes.items() if name in with_voltage},
         weights={name: np.zeros((n_samples, len(projection.weight))) for name, projection in net.plastic.items()},
     )
-
-
-def run_in_stages(
-    backend: Backend,
-    stages: Sequence[Network],
-    run_stage: Callable[[Network, Signals, Sequence[str], bool], Trace],
-    signals: Signals,
-    record: Sequence[str],
-    voltages: bool,
-) -> Trace:
-    """Run a network that is too big for `backend` a part at a time. Each part is driven by the parts before it.
-
-    Args:
-        backend: What runs the parts.
-        stages: The parts in order, as `passes.stages` cuts them.
-        run_stage: Runs one part. It takes the same arguments as `Backend.run`.
-        signals: As for `Backend.run`, for the whole network. So are `record` and `voltages`.
-    """
-    known = dict(signals)
-    activity: Signals = {}
-    recorded_voltages: Signals = {}
-    weights: dict[str, Array] = {}
-    for i, stage in enumerate(progress.track(stages, f"Running on {backend.name}")):
-        needed_later = {name for later in stages[i + 1 :] for name in later.inputs}
-        learners = {projection.target for projection in stage.plastic.values()}
-        wanted = needed_later | learners | set(record)
-        names = [name for name in stage.neurons if name in wanted]
-        if not names:
-            continue
-        trace = run_stage(stage, {name: known[name] for name in stage.inputs}, names, voltages)
-        known = {name: x for name, x in (known | trace.activity).items() if name in needed_later}
-        activity |= {name: x for name, x in trace.activity.items() if name in record}
-        recorded_voltages |= {name: x for name, x in trace.voltages.items() if name in record}
-        weights |= trace.weights
-    return Trace(activity, recorded_voltages, weights)

@@ -24,9 +24,10 @@ from spikerig.models.ir.plasticity import STDP
 from spikerig.models.ir.projections import Conv, Dense, OneToOne, Sparse
 from spikerig.models.neurons import LIF, Graded, Input, Integrator
 from spikerig.models.passes import stages
-from spikerig.sim.backend import Backend, Trace, run_in_stages
+from spikerig.sim.backend import Backend, Trace
 from spikerig.sim.oracles.brian2_model import GroupCode, Model
 from spikerig.sim.signals import Signals
+from spikerig.sim.staging import run_in_stages
 
 _MAX_BUFFERED_DELAY = 256  # for graded values and learned weights, each step of delay is one more variable of a group
 # The most that one Brian2 network holds. A larger network is cut into stages, which run one after another.

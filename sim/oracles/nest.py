@@ -27,10 +27,11 @@ from spikerig.models.ir.projections import Conv, Dense, OneToOne, Sparse
 from spikerig.models.neurons import LIF, Graded, Input, Integrator, Neuron
 from spikerig.models.neurons.membrane import Membrane
 from spikerig.models.passes import cut, isolate
-from spikerig.sim.backend import Backend, Replay, Trace, empty_trace, run_in_stages
+from spikerig.sim.backend import Backend, Replay, Trace, empty_trace
 from spikerig.sim.oracles.lif_replay import Replayed, replay_integrator, replay_resets
 from spikerig.sim.oracles.nest_kernel import OUT_OF_REACH, Kernel, NestNeurons, timing_in_nest
 from spikerig.sim.signals import Signals, extent
+from spikerig.sim.staging import run_in_stages
 from spikerig.support import progress
 from spikerig.support.arrays import Array
 from spikerig.support.errors import UnsupportedError

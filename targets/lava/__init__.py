@@ -19,8 +19,9 @@ from pathlib import Path
 
 from spikerig.models.ir.network import Network
 from spikerig.models.passes import stages
-from spikerig.sim.backend import Backend, Link, Trace, empty_trace, run_in_stages
+from spikerig.sim.backend import Backend, Link, Trace, empty_trace
 from spikerig.sim.signals import Signals, extent, signal_dtype
+from spikerig.sim.staging import run_in_stages
 from spikerig.support.arrays import Array
 from spikerig.support.errors import TargetError
 from spikerig.targets.lava import environment, groups, plan, synapses
