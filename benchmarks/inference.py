@@ -75,7 +75,7 @@ def beside_spikingjelly(name: str) -> Iterator[Row]:
 def beside_lava(name: str) -> Iterator[Row]:
     """Time the model `name` on enough images that they take Lava longer than its start-up varies.
 
-    The start-up is left out, by subtracting a run of a single image from a run of one image more.
+    To leave the start-up out, Lava's time for n images is its time for n + 1 less its time for 1.
     """
     net = random_model(name).integer_network()
     n_images = N_IMAGES_ON_LAVA[name]

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -40,7 +41,7 @@ class Response(NamedTuple):
     activity: Array
 
 
-class Extractor(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+class Extractor(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator, ABC):
     """A transformer for rows or for sequences. It takes the kind that it was fitted on.
 
     Attributes:
@@ -130,17 +131,17 @@ class Extractor(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         """Scale some rows, or the steps of a sequence, as the neurons take them."""
         return np.asarray(self.scaler_.transform(rows))
 
+    @abstractmethod
     def _transform_rows(self, rows: Array) -> Array:
         """Return the features of some rows."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _run_sequences(self, inputs: Array) -> Array:
         """Return the (samples, steps, neurons) activity for scaled `inputs` of (samples, steps, channels)."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _values_per_step(self) -> int:
         """Return about how many numbers it takes to run one step of one sequence."""
-        raise NotImplementedError
 
 
 def are_sequences(X: Any) -> bool:

@@ -65,7 +65,8 @@ class Loss:
         if self._spread is None:
             return nn.functional.cross_entropy(answers, targets, label_smoothing=self.recipe.smoothing)
         is_known = ~targets.isnan()
-        errors = (answers - targets.nan_to_num()) * is_known / answers.new_tensor(self._spread)
+        differences = torch.where(is_known, answers - targets, 0)
+        errors = differences / answers.new_tensor(self._spread)
         return errors.square().sum() / is_known.sum().clamp(min=1)
 
     def _at_each_step(self, output: Tensor, targets: Tensor, lengths: Tensor | None) -> Tensor:

@@ -70,9 +70,8 @@ class Score:
         rows = self._rows()
         n_samples = len(self.split.y)
         if self.split.is_regression:
-            is_known = ~np.isnan(rows.labels)
-            known = np.ma.masked_array(rows.labels.astype(float), ~is_known)
-            variation = (known.var(axis=0) * is_known.sum(axis=0)).filled(0)
+            known = np.ma.masked_array(rows.labels.astype(float), mask=np.isnan(rows.labels))
+            variation = (known.var(axis=0) * known.count(axis=0)).filled(0)
             errors = ((rows.scores - known) ** 2).filled(0)
             parts = -(errors[:, variation > 0] / variation[variation > 0]).mean(axis=1) * n_samples
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -15,7 +16,7 @@ TAIL_STEPS = 8  # silent steps after a sound or a recording, in which its end re
 
 
 @dataclass(frozen=True, kw_only=True)
-class Encoder:
+class Encoder(ABC):
     """The settings of an encoder. Its fields are plain numbers, strings and tuples, so a `.snn` file can hold them.
 
     Attributes:
@@ -25,18 +26,18 @@ class Encoder:
     takes: ClassVar[str]
 
     @property
+    @abstractmethod
     def shape(self) -> Shape:
         """The shape of one step of its result, which is the shape of the network's input."""
-        raise NotImplementedError
 
     @property
+    @abstractmethod
     def value_range(self) -> tuple[float, float]:
         """The least and the greatest value that it can give."""
-        raise NotImplementedError
 
+    @abstractmethod
     def describe(self) -> str:
         """Say how to compute the same input elsewhere, such as on a board."""
-        raise NotImplementedError
 
     def _set(self, **values: Any) -> None:
         """Replace fields with their checked forms. Only `__post_init__` may call this."""

@@ -88,7 +88,8 @@ class Correlations:
             errors = np.empty_like(by_input[start:stop])
             for i in range(start, stop):
                 corrected = by_input[i] - root[start:i, i] @ errors[: i - start]
-                by_input[i] = to_grid(corrected, clip, weight_max) * is_present[i]
+                on_grid = to_grid(corrected, clip, weight_max)
+                by_input[i] = np.where(is_present[i], on_grid, 0)
                 errors[i - start] = (corrected - by_input[i]) / root[i, i]
             by_input[stop:] -= root[start:stop, stop:].T @ errors
         rounded = by_input.T

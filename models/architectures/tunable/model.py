@@ -184,7 +184,8 @@ class TunedNet(Trainable):
             weight = held()
             if self.config.gains:
                 is_present = self.exponents.get_buffer(str(position)) != ABSENT
-                weight = self._grid_of(position, weight).snap(weight) * is_present
+                snapped = self._grid_of(position, weight).snap(weight)
+                weight = torch.where(is_present, snapped, 0)
             weights[position] = weight
         return weights
 
