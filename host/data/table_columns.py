@@ -112,17 +112,18 @@ def filled_cells(text: pd.Series[str]) -> pd.Series[str]:
 
 
 def one_spelling(names: Array) -> Array:
-    """Give one spelling to the `names` that differ only in letter case, spacing or a full stop at the end.
+    """Give their commonest spelling to the `names` that differ only in letter case, spacing or a final full stop.
 
     Very short names are left as they are.
     """
-    spellings, spelling_of_row = np.unique(names, return_inverse=True)
-    first_spellings: dict[str, str] = {}
-    chosen = []
-    for spelling in spellings:
+    spellings, spelling_of_row, counts = np.unique(names, return_inverse=True, return_counts=True)
+    commonest: dict[str, str] = {}
+    chosen = spellings.copy()
+    for i in np.argsort(-counts, kind="stable"):
+        spelling = spellings[i]
         key = folded(spelling).removesuffix(".") if len(spelling) > _LONGEST_CASED_NAME else spelling
-        chosen.append(first_spellings.setdefault(key, spelling))
-    return np.array(chosen, names.dtype)[spelling_of_row]
+        chosen[i] = commonest.setdefault(key, spelling)
+    return chosen[spelling_of_row]
 
 
 def folded(name: str) -> str:

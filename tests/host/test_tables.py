@@ -12,6 +12,7 @@ from sklearn.metrics import r2_score
 
 from spikerig import InputError
 from spikerig.features import EchoStateClassifier, EchoStateReservoir
+from spikerig.host.data.table_columns import read_columns
 from spikerig.host.data.tables import read_table
 from spikerig.host.features import extraction, report, scoring
 
@@ -225,3 +226,10 @@ def test_beating_the_raw_columns_is_not_taken_for_beating_chance(n_right, is_dou
 def test_a_full_stop_after_a_class_does_not_make_another_class(read):
     table = read("x,outcome\n1.5,well.\n2.5,worse\n0.5,well\n", "outcome")
     assert table.labels.tolist() == ["well", "worse", "well"]
+
+
+def test_one_stray_spelling_changes_neither_the_name_of_a_category_nor_its_code(tmp_path):
+    cells = pd.DataFrame({"site": ["SOUTH", "north", "south", "north", "south", "south"]})
+    column = read_columns(tmp_path, cells, decimal=None, dates=None)["site"]
+    assert column.names == ["north", "south"]
+    assert column.values.tolist() == [1, 0, 1, 0, 1, 1]
