@@ -47,7 +47,7 @@ def read(tmp_path):
     ("content", "options", "remark"),
     [
         (MIXED, {}, None),
-        (gzip.compress(MIXED.encode()), {}, None),
+        (gzip.compress(MIXED.encode(), mtime=0), {}, None),
         (MIXED.encode("utf-16"), {"encoding": "utf-16"}, None),
         (MIXED.partition("\n")[2], {}, "Row 1 was read as data"),
         ("A title\n" + MIXED.partition("\n")[2], {}, "starts in row 2"),

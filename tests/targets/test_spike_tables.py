@@ -30,7 +30,7 @@ def listed(recording):
     ("content", "options"),
     [
         ("Time (s),Electrode\n" + rows("{time},{channel}"), {}),
-        (gzip.compress(("time_s,channel\n" + rows("{time},{channel}")).encode()), {}),
+        (gzip.compress(("time_s,channel\n" + rows("{time},{channel}")).encode(), mtime=0), {}),
         ("Day 3\n\nChannel ID\tTimestamp [µs]\tµV\n" + rows("{channel}\t{time:.0f}\t-31", 1e6), {}),
         ("unit;spikeTimeMs\n" + rows("{channel};{time}", 1e3).replace(".", ","), {}),
         ("t (sec)\tch\n" + rows("{time}\t{channel}").replace(".", ","), {}),
@@ -91,7 +91,7 @@ def test_a_column_of_wells_keeps_their_electrodes_apart(tmp_path):
         ("time (s),channel\n0.5,é\n".encode("cp1252"), {}, "--encoding"),
         ("time (s),channel\n0.5,2\n".encode("utf-16"), {}, "--encoding"),
         ("1,2\n3,4\n", {"time_unit": "s"}, "needs a header"),
-        (gzip.compress(b"time (s),channel\n0.5,2\n")[:-9], {}, "damaged or cut short"),
+        (gzip.compress(b"time (s),channel\n0.5,2\n", mtime=0)[:-9], {}, "damaged or cut short"),
         ("time (s),channel\n0.5,2\n", {"segment": 1}, "--segment is only for"),
     ],
 )
