@@ -29,6 +29,7 @@ from spikerig.sim.signals import Inputs, Signals, encode, extent, signal_dtype
 from spikerig.sim.signals.step_input import StepEncoder
 from spikerig.support.arrays import Array, check_free_memory
 from spikerig.support.errors import InputError, TargetError, UnsupportedError, check_choice
+from spikerig.support.versions import UNKNOWN
 
 _FLOAT_BYTES = 8  # of a voltage or a learned weight
 # A population's spikes are packed if the run has at least this many steps, and their array would be this large.
@@ -111,6 +112,16 @@ class Backend(ABC):
     def missing(self) -> str | None:
         """Say why the backend cannot be used on this machine, and how to get it. None means that it can."""
         return None
+
+    def describe_version(self) -> str:
+        """Name the software that computes the spikes, with its version, for the report of `conform`.
+
+        By default, that is the package whose entry point provides the backend.
+        """
+        for point in installed_backends().values():
+            if point.dist and point.name == self.name:
+                return f"{point.dist.name} {point.dist.version}"
+        return UNKNOWN
 
     def obstacles(self, net: Network) -> list[str]:
         """List what in `net` the backend cannot run, as clauses such as "'h' has a refractory period".

@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from spikerig import plot as plot
     from spikerig.host.data.prediction import predict as predict
     from spikerig.host.interchange import export as export
     from spikerig.host.interchange import from_torch as from_torch
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from spikerig.host.learning.api import train as train
     from spikerig.host.reports.for_programs import write_csv as write_csv
     from spikerig.host.reports.for_programs import write_junit as write_junit
+    from spikerig.host.reports.inspection import inspect as inspect
     from spikerig.host.reports.pages import write_html as write_html
     from spikerig.models.ir.delays import Delayed as Delayed
     from spikerig.models.ir.network import Network as Network
@@ -41,12 +43,15 @@ if TYPE_CHECKING:
     from spikerig.support.errors import UnsupportedError as UnsupportedError
     from spikerig.support.notices import Notice as Notice
 
+__version__: str
+
 # Each name loads on first use, so that `spikerig --help` does not wait for NumPy, let alone torch.
 _EXPORTS = {
     "host.data.prediction": ("predict",),
     "host.interchange": ("export", "from_torch", "load"),
     "host.learning.api": ("evolve", "train"),
     "host.reports.for_programs": ("write_csv", "write_junit"),
+    "host.reports.inspection": ("inspect",),
     "host.reports.pages": ("write_html",),
     "support.errors": ("InputError", "SpikerigError", "TargetError", "UnsupportedError"),
     "support.notices": ("Notice",),
@@ -65,9 +70,13 @@ _EXPORTS = {
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
 if not TYPE_CHECKING:
-    __all__ = sorted(_HOMES)
+    __all__ = sorted([*_HOMES, "plot"])
 
     def __getattr__(name: str) -> Any:
+        if name == "__version__":
+            return import_module("spikerig.support.versions").package_version("spikerig")
+        if name == "plot":
+            return import_module("spikerig.plot")
         if name not in _HOMES:
             raise AttributeError(f"module 'spikerig' has no attribute '{name}'")
         globals()[name] = getattr(import_module(f"spikerig.{_HOMES[name]}"), name)

@@ -13,11 +13,12 @@ import gc
 import json
 import os
 import sys
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
+import spikerig
 from spikerig.host.cli import (
     conform,
     decode,
@@ -72,6 +73,23 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"spikerig {spikerig.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Declare the options that come before any command."""
+
+
 # In the order of `--help`.
 app.command()(demo.demo)
 app.command()(train.train)

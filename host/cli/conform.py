@@ -191,31 +191,23 @@ def conform(
 
 def show_report(output: Output, report: Report) -> None:
     """Add the evidence of a conformance `report` to a command's answer, then its verdict, and set the exit code."""
-    from spikerig.models.ir.readout import READOUTS
-
     output.data = report.as_dict()
     output.exit_code = _exit_code(report)
     if report.quantization:
         losses = [(loss.population, f"{loss.own:.2%}", f"{loss.total:.2%}") for loss in report.quantization]
         output.table(["Changed by quantising", ">On the float input", ">With what it inherits"], losses)
     if report.scores:
-        scores = [(score.stage, f"{score.accuracy:.2%}", f"{score.agreement:.2%}") for score in report.scores]
-        title = f"On {report.samples:,} samples, by {READOUTS[report.readout]}"
-        output.table([title, ">Accuracy", ">Same answer as the first"], scores)
+        output.table(*report.scores_table())
     if report.agreement:
         output.say(str(report.agreement), "" if report.agreement.passed else "red")
-    rows = [_result_row(result) for result in report.results]
-    output.table(["Against", "Verdict", ">Neurons", ">Spikes", ">Mismatches", ">Seconds"], rows)
+    header, rows = report.results_table()
+    timed_rows = [[*row, f"{result.seconds:.1f}"] for row, result in zip(rows, report.results, strict=True)]
+    output.table([*header, ">Seconds"], timed_rows)
     for result in report.results:
         _show_details(output, result)
     for note in report.notes:
         output.say(note)
     output.say(f"{report.headline}.", "bold green" if report.conforms else "bold red")
-
-
-def _result_row(result: Result) -> list[object]:
-    counts = [result.neurons_compared, result.spikes_compared, result.mismatches]
-    return [result.backend, result.verdict, *counts, f"{result.seconds:.1f}"]
 
 
 def _exit_code(report: Report) -> int:

@@ -21,6 +21,7 @@ from spikerig.host.learning import cluster
 from spikerig.host.reports.sections import Section
 from spikerig.support.errors import InputError, SpikerigError
 from spikerig.support.notices import collect_notices
+from spikerig.support.printout import Line, Part, format_cell
 from spikerig.support.text import printable
 
 _WIDTH_IF_NO_TERMINAL = 160  # so that a table in a pipe or a log is not folded
@@ -58,9 +59,17 @@ class Output:
             text = Text(printable(title.removeprefix(">")))
             table.add_column(text, justify="right" if title.startswith(">") else "left", overflow="fold")
         for row in rows:
-            cells = [Text(_format_cell(cell)) for cell in row]
+            cells = [Text(format_cell(cell)) for cell in row]
             table.add_row(*cells)
         self.page.append(table)
+
+    def printout(self, parts: Iterable[Part]) -> None:
+        """Add the lines and the tables with which a result describes itself."""
+        for part in parts:
+            if isinstance(part, Line):
+                self.say(part.text, part.style)
+            else:
+                self.table(part.header, part.rows)
 
     def sections(self, sections: Iterable[Section]) -> None:
         """Add the tables and the remarks of a report."""
@@ -121,10 +130,6 @@ def list_indices(indices: Sequence[int]) -> str:
     shown = ", ".join(map(str, indices[:_INDICES_SHOWN]))
     n_left_out = len(indices) - _INDICES_SHOWN
     return f"{shown} and {n_left_out} more" if n_left_out > 0 else shown
-
-
-def _format_cell(cell: object) -> str:
-    return f"{cell:,}" if type(cell) is int else printable(str(cell))
 
 
 def _print_json(data: dict[str, Any]) -> None:

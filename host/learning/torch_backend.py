@@ -18,6 +18,7 @@ from spikerig.sim.backend import Backend, Trace, empty_trace
 from spikerig.sim.signals import Signals, extent
 from spikerig.support import progress
 from spikerig.support.errors import InputError
+from spikerig.support.versions import describe_packages
 
 if TYPE_CHECKING:
     from spikerig.models.architectures.catalog import RunModel
@@ -49,6 +50,9 @@ class TorchModel(Backend):
             if run.network() == net:
                 return cls(run.model(), net)
         raise InputError("'torch' is a run's own model: give the run's folder as the network, at its own bits.")
+
+    def describe_version(self) -> str:
+        return describe_packages("spikerig", "torch")
 
     def obstacles(self, net: Network) -> list[str]:
         return [] if net is self.net else ["it runs only its own, whole network"]

@@ -1,45 +1,40 @@
-"""The figures of the reports on training, evolving and conformance, and the style that all reports' figures share.
+"""The style that all figures share, and the figures of the reports on training and evolving.
 
-A conformance check compares the *engine*, spikerig's reference simulator, with other backends, its *peers*.
-A page is one self-contained file, so each figure is returned as an SVG image in a data URL.
+A page is one self-contained file, so it holds each figure as an SVG image in a data URL.
 """
 
 from __future__ import annotations
 
 import base64
 import io
+import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.legend import Legend
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from spikerig.sim.conformance.verdicts import Diagnosis, Mismatch
-from spikerig.support.arrays import Array
+from spikerig.support.text import printable
 
 INK = "#1f5fa8"  # the main series
 OTHER = "#d1561d"  # a series that is set against it
 PALE = "#9db7d5"  # a series in the background
 
+SMALL_FONT = 9  # points
+
 _PAGE_WIDTH = 8.6  # inches
-_SMALL_FONT = 9  # points
 _TITLE_FONT = 10
-# The most that a spike raster shows: populations (one panel each), neurons in a panel, and time steps.
-_RASTER_PANELS = 6
-_RASTER_NEURONS = 64
-_RASTER_STEPS = 256
-_ENGINE_SPIKES = {"marker": "s", "s": 9, "color": PALE}
-_PEER_SPIKES = {"marker": ".", "s": 6, "color": "#12263f"}
+_MAX_LABEL_LENGTH = 40
+_NOTEBOOK_DPI = 110
 
 
-class Peer(NamedTuple):
-    """A backend that was compared with the engine: its name, and its spikes by population."""
+class NotebookFigure(Figure):
+    """A figure that a notebook shows without pyplot, which would keep every figure in memory until it is closed."""
 
-    name: str
-    spikes: Mapping[str, Array]
+    def _repr_png_(self) -> bytes:
+        return _image(self, format="png", dpi=_NOTEBOOK_DPI)
 
 
 def training(history: Sequence[Mapping[str, float]]) -> str:
@@ -78,58 +73,6 @@ def _learning_curves(
     return data_url(figure)
 
 
-def rasters(engine_spikes: Mapping[str, Array], peer: Peer | None) -> str:
-    """Plot the spikes of some neurons of some populations, with the samples side by side.
-
-    Args:
-        engine_spikes: Each population's spikes on the engine, as (samples, steps, *shape).
-        peer: Another backend's spikes, which are drawn on top.
-    """
-    all_names = list(engine_spikes)
-    evenly_spread = np.linspace(0, len(all_names) - 1, _RASTER_PANELS).round().astype(int)
-    names = [all_names[index] for index in np.unique(evenly_spread)]
-
-    figure, panels = new_figure(len(names), 1, height=0.5 + 1.25 * len(names), sharex=True)
-    for name, axes in zip(names, panels, strict=True):
-        _draw_raster(axes, name, engine_spikes[name], peer)
-    panels[-1].set_xlabel("Step, with the samples one after another")
-    handles, labels = panels[0].get_legend_handles_labels()
-    plain_legend(figure.legend(handles, labels, loc="outside upper right", ncols=2, markerscale=2))
-    return data_url(figure)
-
-
-def _draw_raster(axes: Axes, name: str, engine_spikes: Array, peer: Peer | None) -> None:
-    n_samples, n_steps = engine_spikes.shape[:2]
-    n_neurons = engine_spikes[0, 0].size
-    n_steps_shown = min(n_samples * n_steps, _RASTER_STEPS)
-    neurons_shown = np.sort(np.random.default_rng(0).permutation(n_neurons)[:_RASTER_NEURONS])
-
-    def scatter(label: str, spikes: Array, style: Mapping[str, Any]) -> None:
-        steps, rows = np.nonzero(spikes.reshape(-1, n_neurons)[:n_steps_shown, neurons_shown])
-        axes.scatter(steps, rows, label=label, linewidths=0, rasterized=True, **style)
-
-    scatter("engine", engine_spikes, _ENGINE_SPIKES)
-    if peer and name in peer.spikes:
-        scatter(peer.name, peer.spikes[name], _PEER_SPIKES)
-    for sample_start in range(n_steps, n_steps_shown, n_steps):
-        axes.axvline(sample_start - 0.5, color="#dddddd", linewidth=0.6, zorder=0)
-    title = f"{name}: {len(neurons_shown)} of {n_neurons:,} neurons"
-    axes.set_title(title, loc="left", fontsize=_SMALL_FONT, parse_math=False)
-    axes.set(yticks=[], xlim=(-0.5, n_steps_shown - 0.5), ylim=(-1, len(neurons_shown)))
-
-
-def voltages(backend: str, mismatch: Mismatch, diagnosis: Diagnosis) -> str:
-    """Plot the voltages in a `diagnosis`, on the engine and on `backend`, with a line at the `mismatch`."""
-    figure, (axes,) = new_figure(1, 1, height=2.4)
-    axes.plot(diagnosis.steps, diagnosis.expected_voltage, "o-", color=INK, label="engine")
-    if diagnosis.actual_voltage:
-        axes.plot(diagnosis.steps, diagnosis.actual_voltage, "x--", color=OTHER, label=backend)
-    axes.axvline(mismatch.step, color="#999999", linewidth=0.8, zorder=0)
-    axes.set(xlabel="Step", ylabel="Voltage after reset")
-    plain_legend(axes.legend())
-    return data_url(figure)
-
-
 def new_figure(rows: int, columns: int, height: float, sharex: bool = False) -> tuple[Figure, list[Any]]:
     """Return a figure as wide as the page, and a flat list of its panels.
 
@@ -139,12 +82,12 @@ def new_figure(rows: int, columns: int, height: float, sharex: bool = False) -> 
         height: The figure's height in inches.
         sharex: Whether all panels have the same horizontal axis.
     """
-    figure = Figure((_PAGE_WIDTH, height), layout="constrained")
+    figure = NotebookFigure((_PAGE_WIDTH, height), layout="constrained")
     panels = list(figure.subplots(rows, columns, sharex=sharex, squeeze=False).flat)
     for axes in panels:
         axes.spines[["top", "right"]].set_visible(False)
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.tick_params(labelsize=_SMALL_FONT)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+        axes.tick_params(labelsize=SMALL_FONT)
     return figure, panels
 
 
@@ -152,11 +95,38 @@ def plain_legend(legend: Legend) -> None:
     """Make a `legend` small and frameless, and show its text as it is, even if that has dollar signs."""
     legend.set_frame_on(False)
     for text in legend.get_texts():
-        text.set(fontsize=_SMALL_FONT, parse_math=False)
+        text.set(fontsize=SMALL_FONT, parse_math=False)
+    for handle in legend.legend_handles:
+        if isinstance(handle, Line2D) and handle.get_marker() == "|":  # a raster's ticks may be too small to see
+            handle.set(markersize=8, markeredgewidth=2)
+
+
+def legend_above(figure: Figure) -> None:
+    """Give a `figure` one legend, in which each label of its panels stands once."""
+    handles = {}
+    for axes in figure.axes:
+        for handle, label in zip(*axes.get_legend_handles_labels(), strict=True):
+            handles[label] = handle
+    legend = figure.legend(handles.values(), handles.keys(), loc="outside upper right", ncols=len(handles))
+    plain_legend(legend)
+
+
+def short_label(text: str, length: int = _MAX_LABEL_LENGTH) -> str:
+    """Make a user's `text` one line of at most `length` characters. A page's tables have it whole."""
+    line = " ".join(printable(text).split())
+    return line if len(line) <= length else line[: length - 1] + "\N{HORIZONTAL ELLIPSIS}"
 
 
 def data_url(figure: Figure) -> str:
     """Return a `figure` as a URL that holds the whole image, for the `src` of a page's `img`."""
-    svg = io.BytesIO()
-    figure.savefig(svg, format="svg", dpi=200, metadata={"Date": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+    svg = _image(figure, format="svg", dpi=200, metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(svg).decode()
+
+
+def _image(figure: Figure, **options: Any) -> bytes:
+    file = io.BytesIO()
+    with warnings.catch_warnings():
+        # A name in a script that the figures' font lacks is still whole in the tables.
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        figure.savefig(file, **options)
+    return file.getvalue()

@@ -19,7 +19,7 @@ from spikerig.support.file_kinds import JUNIT_REPORT, SCORES_TABLE
 from spikerig.support.files import write_bytes
 
 _FORBIDDEN_IN_XML = re.compile("[^\t\n\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
-_CSV_COLUMNS = ("stage", "samples", "accuracy", "agreement", "conforms", "report", "readout")
+_CSV_COLUMNS = ("stage", "samples", "accuracy", "agreement", "conforms", "report", "readout", "network_hash", "date")
 
 
 def write_junit(report: Report, path: str | os.PathLike[str], name: str = "spikerig") -> None:
@@ -29,13 +29,14 @@ def write_junit(report: Report, path: str | os.PathLike[str], name: str = "spike
     skip. A report without any result is an error too. A minimum agreement is one more test case.
     """
     suite = Element("testsuite", name=name)
+    _add_properties(suite, report)
     for result in report.results:
         _add_case(suite, name, result)
     if not report.results:
         _add_nothing_compared(suite, name, report)
     if report.agreement and report.agreement.minimum is not None:
         _add_agreement(suite, name, report.agreement)
-    suite.set("tests", str(len(suite)))
+    suite.set("tests", str(len(suite.findall("testcase"))))
     suite.set("failures", str(len(suite.findall("testcase/failure"))))
     suite.set("errors", str(len(suite.findall("testcase/error"))))
     suite.set("skipped", "0")
@@ -48,6 +49,20 @@ def write_junit(report: Report, path: str | os.PathLike[str], name: str = "spike
     indent(root)
     text = _FORBIDDEN_IN_XML.sub("?", tostring(root, "unicode"))
     write_bytes(path, text.encode(), JUNIT_REPORT)
+
+
+def _add_properties(suite: Element, report: Report) -> None:
+    """Say what was checked, when, and with which software."""
+    values: dict[str, object] = {"date": report.date}
+    if report.subject:
+        values["network_hash"] = report.subject.network_hash
+        values["input_hash"] = report.subject.input_hash
+        values["bits"] = report.subject.bits
+    values |= {f"version of {name}": version for name, version in report.versions.items()}
+    properties = SubElement(suite, "properties")
+    for name, value in values.items():
+        if value is not None:
+            SubElement(properties, "property", name=name, value=str(value))
 
 
 def _add_case(suite: Element, name: str, result: Result) -> None:
@@ -80,12 +95,14 @@ def write_csv(report: Report, path: str | os.PathLike[str]) -> None:
     Every row repeats the overall verdict and the report's text, which names any checks that were left out. That way no
     row can be quoted without its caveats. A report without scores gets one row, with the stage's columns empty.
     """
-    on_one_line = " ".join(str(report).split())
+    on_one_line = " ".join(report.text.split())
     shared = {
         "samples": report.samples,
         "conforms": report.conforms,
         "report": defuse_formula(on_one_line),
         "readout": report.readout,
+        "network_hash": report.subject.network_hash if report.subject else None,
+        "date": report.date,
     }
     text = io.StringIO()
     writer = csv.DictWriter(text, _CSV_COLUMNS)

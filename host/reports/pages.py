@@ -7,20 +7,21 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from importlib.metadata import version
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 import jinja2
 
 from spikerig.host.learning.runs import RunInfo
-from spikerig.host.reports import figures
+from spikerig.host.reports import figures, plots
 from spikerig.host.reports.sections import Section
 from spikerig.models.ir.readout import READOUTS
+from spikerig.sim.conformance.evidence import now
+from spikerig.sim.conformance.excerpts import ENGINE
 from spikerig.sim.conformance.verdicts import Report
 from spikerig.support.file_kinds import HTML_REPORT
 from spikerig.support.files import write_bytes
-
-_ENGINE = ""  # the engine's key in `Report.excerpts`, which holds each backend's spikes on a few samples
+from spikerig.support.versions import package_version
 
 
 class Stage(NamedTuple):
@@ -68,43 +69,32 @@ def write_html(
         path,
         "conformance",
         title=title,
+        date=report.date,
         report=report,
         others=others,
         overall=report.including(others),
         stages=stages,
         readout=READOUTS[report.readout],
-        voltage_figures=_voltage_figures(report),
+        mismatch_figures=_mismatch_figures(report),
         training_figure=figures.training(run_info.training) if run_info and run_info.training else None,
         evolution_figure=figures.evolution(run_info.evolution) if run_info and run_info.evolution else None,
-        raster_figure=_raster_figure(report),
+        raster_figure=figures.data_url(plots.raster(report)) if ENGINE in report.excerpts else None,
     )
 
 
 def write_sections(path: str | os.PathLike[str], title: str, sections: Sequence[Section]) -> None:
     """Write to `path` a page that has `sections` of tables and figures under a `title`."""
-    _write_page(path, "sections", title=title, sections=sections)
+    _write_page(path, "sections", title=title, sections=sections, date=now())
 
 
-def _voltage_figures(report: Report) -> dict[str, str]:
-    """Plot the first differing neuron's voltage, for each backend that has one."""
-    plots = {}
-    for result in report.results:
-        if result.first_mismatch and result.diagnosis and result.diagnosis.expected_voltage:
-            plots[result.backend] = figures.voltages(result.backend, result.first_mismatch, result.diagnosis)
-    return plots
+def _mismatch_figures(report: Report) -> dict[str, str]:
+    """Plot the first mismatch of each backend that has one."""
+    differing = [result.backend for result in report.results if result.first_mismatch]
+    return {name: figures.data_url(plots.mismatch(report, name)) for name in differing}
 
 
-def _raster_figure(report: Report) -> str | None:
-    """Plot the engine's spikes with one peer's on top. Prefer a peer that failed, as it has more to show."""
-    engine_spikes = report.excerpts.get(_ENGINE)
-    if not engine_spikes:
-        return None
-    with_spikes = [result for result in report.results if result.backend in report.excerpts]
-    if not with_spikes:
-        return figures.rasters(engine_spikes, peer=None)
-    failed = [result for result in with_spikes if not result.passed]
-    shown = failed[0] if failed else with_spikes[0]
-    return figures.rasters(engine_spikes, figures.Peer(shown.backend, report.excerpts[shown.backend]))
+def _readable_date(date: str) -> str:
+    return datetime.fromisoformat(date).astimezone(UTC).strftime("%Y-%m-%d at %H:%M UTC")
 
 
 def _write_page(path: str | os.PathLike[str], template: str, **context: object) -> None:
@@ -116,5 +106,6 @@ def _write_page(path: str | os.PathLike[str], template: str, **context: object) 
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
-    page = environment.get_template(f"{template}.html.jinja").render(version=version("spikerig"), **context)
+    environment.filters["readable_date"] = _readable_date
+    page = environment.get_template(f"{template}.html.jinja").render(version=package_version("spikerig"), **context)
     write_bytes(path, page.encode(errors="replace"), HTML_REPORT)

@@ -2,19 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
-
-class Table(NamedTuple):
-    """A `header` of column titles, over `rows` of cells. A title that starts with '>' aligns its column to the right.
-
-    Example:
-        >>> Table(["Network", ">Accuracy"], [["Evolved", "98.6%"]])
-    """
-
-    header: Sequence[str]
-    rows: Sequence[Sequence[object]]
+from spikerig.support.printout import Table as Table
 
 
 class Section(NamedTuple):

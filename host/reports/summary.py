@@ -52,17 +52,17 @@ def describe_layers(net: Network) -> list[Layer]:
     with_current = {name: neurons for name, neurons in net.neurons.items() if "current" in neurons.state_names}
 
     layers = []
-    for name, population in net.populations.items():
+    for name, kind, shape, n_neurons, n_synapses in net.layer_sizes:
         incoming = net.incoming[name]
         current = None
         if ranges and name in with_current:
-            current = with_current[name].sum_range(drive_bounds(population.shape, incoming, ranges))
+            current = with_current[name].sum_range(drive_bounds(shape, incoming, ranges))
         layer = Layer(
             name=name,
-            kind=type(population).__name__,
-            shape=population.shape,
-            neurons=population.size,
-            synapses=sum(net.n_synapses(projection) for projection in incoming),
+            kind=kind,
+            shape=shape,
+            neurons=n_neurons,
+            synapses=n_synapses,
             weights=_weight_range(incoming),
             emits=_if_bounded(ranges.get(name)),
             current=_if_bounded(current),

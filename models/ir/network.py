@@ -15,7 +15,7 @@ from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from operator import attrgetter
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from scipy import sparse
@@ -29,20 +29,33 @@ from spikerig.models.ir.ranges import drive_bounds, output_range
 from spikerig.models.ir.readout import READOUTS, Readout
 from spikerig.models.neurons import LIF, Input, Neuron, Population
 from spikerig.models.neurons.bounds import Range
-from spikerig.support.arrays import as_count
+from spikerig.support.arrays import Shape, as_count
 from spikerig.support.errors import InputError, check_choice
 from spikerig.support.files import existing_file
+from spikerig.support.printout import Line, Part, Printable, Table, format_shape
+from spikerig.support.text import counted
 
 MAX_STEPS = 10**9
 _NAME_PATTERN = r"\w[\w.-]{0,199}"
+_SOURCES_SHOWN = 3  # of each population, in the printed table
 
 Kind = TypeVar("Kind", bound=Population)
 Node = TypeVar("Node")
 
 
+class LayerSize(NamedTuple):
+    """A population's `name`, `kind` and `shape`, its number of `neurons`, and the number of `synapses` into it."""
+
+    name: str
+    kind: str
+    shape: Shape
+    neurons: int
+    synapses: int
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class Network:
-    """A spiking network as plain data. `docs/semantics.md` says how it runs.
+class Network(Printable):
+    """A spiking network as plain data. `docs/semantics.md` says how it runs. It prints as a table of its layers.
 
     Attributes:
         populations: The inputs and the neurons, by name. They are kept in the order in which one step updates them.
@@ -105,6 +118,27 @@ class Network:
         kind = "integer" if self.integer else "float"
         n_neurons = sum(population.size for population in self.neurons.values())
         return f"<{kind} Network: {n_neurons:,} neurons in {len(self.neurons)} populations>"
+
+    def printout(self) -> list[Part]:
+        """Return a sentence on the whole network, and a table with a row for each population."""
+        rows = []
+        for name, kind, shape, n_neurons, n_synapses in self.layer_sizes:
+            sources = dict.fromkeys(projection.source for projection in self.incoming[name])
+            rows.append([name, kind, format_shape(shape), n_neurons, n_synapses, _first_few(list(sources))])
+        table = Table(["Population", "Kind", "Shape", ">Neurons", ">Synapses", "From"], rows)
+        output = f"Its output is '{self.output}', and its readout rule is '{self.readout}'."
+        if self.steps:
+            output += f" A sample has {counted(self.steps, 'step')}."
+        return [Line(self.headline), Line(output), table.shortened()]
+
+    @property
+    def headline(self) -> str:
+        """A sentence on the network's arithmetic and size."""
+        arithmetic = "An integer" if self.integer else "A float"
+        n_neurons = sum(population.size for population in self.neurons.values())
+        size = f"{counted(n_neurons, 'neuron')} and {counted(self.total_synapses, 'synapse')}"
+        bits = f" Its weights fit in {counted(self.weight_bits, 'bit')}." if self.weight_bits else ""
+        return f"{arithmetic} network of {size}.{bits}"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle a network as the bytes of its file."""
@@ -223,7 +257,23 @@ class Network:
     @cached_property
     def total_synapses(self) -> int:
         """The number of synapses in the whole network."""
-        return sum(self.n_synapses(projection) for projection in self.projections)
+        return sum(layer.synapses for layer in self.layer_sizes)
+
+    @cached_property
+    def layer_sizes(self) -> Sequence[LayerSize]:
+        """The size of each population, in the order in which a step updates them."""
+        layers = []
+        for name, population in self.populations.items():
+            n_synapses = sum(self.n_synapses(projection) for projection in self.incoming[name])
+            layers.append(LayerSize(name, type(population).__name__, population.shape, population.size, n_synapses))
+        return tuple(layers)
+
+    @cached_property
+    def weight_bits(self) -> int | None:
+        """The fewest bits that hold any weight of an integer network, without its exponent. A float one has None."""
+        if not self.integer:
+            return None
+        return max((bits_of(projection) for projection in self.projections), default=1)
 
     def _of_kind(self, kind: type[Kind]) -> dict[str, Kind]:
         return {name: population for name, population in self.populations.items() if isinstance(population, kind)}
@@ -270,6 +320,22 @@ class Network:
         for name, population in self.populations.items():
             drive = drive_bounds(population.shape, self.incoming[name], self.ranges)
             population.check_integer(name, drive)
+
+
+def bits_of(projection: Projection) -> int:
+    """Return the fewest bits that hold a projection's whole weights. They need a sign only if they have both signs."""
+    weights = projection.extreme_weights
+    low = int(weights.min(initial=0))
+    high = int(weights.max(initial=0))
+    if low < 0 < high:
+        return max(high, -low - 1).bit_length() + 1
+    return max(high, -low, 1).bit_length()
+
+
+def _first_few(names: Sequence[str]) -> str:
+    shown = ", ".join(names[:_SOURCES_SHOWN])
+    n_left_out = len(names) - _SOURCES_SHOWN
+    return f"{shown} and {n_left_out:,} more" if n_left_out > 0 else shown
 
 
 def _component_labels(names: Sequence[str], edges: Sequence[tuple[str, str]]) -> dict[str, int]:

@@ -10,7 +10,6 @@ A *peer* is another backend, or a recording. A backend is checked in the stronge
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -25,7 +24,8 @@ from spikerig.sim.conformance import sampling
 from spikerig.sim.conformance.alone import run_alone
 from spikerig.sim.conformance.comparison import Comparison
 from spikerig.sim.conformance.diagnosis import diagnose
-from spikerig.sim.conformance.verdicts import Result, tolerance_rule
+from spikerig.sim.conformance.excerpts import Excerpt, Focus, cut_excerpt
+from spikerig.sim.conformance.verdicts import Mismatch, Result, tolerance_rule
 from spikerig.sim.engine import Engine
 from spikerig.sim.recording import VOLTAGE, WEIGHTS
 from spikerig.sim.signals import Inputs, Signals
@@ -33,7 +33,6 @@ from spikerig.support import progress
 from spikerig.support.arrays import Array
 from spikerig.support.errors import InputError, TargetError
 
-_EXCERPT_STEPS = 80
 _EXACT = "Every spike that was compared equals the engine's."
 _EXACT_INTEGERS = "Every spike and value that was compared equals the engine's."
 _BOUNDED = "Driven by the engine's spikes, every voltage is within the bound on rounding of the engine's."
@@ -53,7 +52,7 @@ class Check:
         on_engine: The engine's recording of every population.
         known: What every population emitted on the engine, the input populations included.
         outputs: What each peer's output population emitted, if it ran freely.
-        excerpts: The first few samples' spikes, by peer, for the report's rasters. The engine's are under "".
+        peer_activity: What the peer that was compared last emitted, if it ran freely.
     """
 
     def __init__(self, net: Network, inputs: Inputs, voltages: bool, seed: int) -> None:
@@ -69,7 +68,7 @@ class Check:
         self.on_engine = run(net, inputs, Engine(), "all")
         self.known = self.signals | dict(self.on_engine)
         self.outputs: dict[str, Array] = {}
-        self.excerpts = {"": self._excerpt(self.known)}
+        self.peer_activity: Signals = {}
 
     def compare(self, name: str, peer: Backend | Trace, diagnoses: bool) -> Result:
         """Compare the peer called `name` with the engine and, if `diagnoses` is set, explain the first mismatch.
@@ -79,6 +78,7 @@ class Check:
         """
         began = time.perf_counter()
         self._diagnoses = diagnoses
+        self.peer_activity = {}
         try:
             result = self._recording(name, peer) if isinstance(peer, Trace) else self._backend(name, peer)
         except TargetError as error:
@@ -86,6 +86,12 @@ class Check:
         except InputError as error:
             raise type(error)(f"{name}: {error}") from None
         return replace(result, seconds=time.perf_counter() - began)
+
+    def excerpt(self, mismatch: Mismatch | None = None) -> Excerpt:
+        """Cut out some of the engine's spikes and of `peer_activity`: around a `mismatch`, or else the first."""
+        focus = Focus(mismatch.population, mismatch.sample, mismatch.step, mismatch.neuron) if mismatch else Focus()
+        spikes = {name: self.known[name] for name in self.net.spiking}
+        return cut_excerpt(spikes, self.peer_activity, focus)
 
     def _recording(self, name: str, recorded: Trace) -> Result:
         comparison = self._comparison(self.voltages)
@@ -164,14 +170,10 @@ class Check:
         _check_names(self.net, trace)
         comparison.add(trace)
         comparison.add(Trace(_duplicate(given.activity, output), _duplicate(given.voltages, output)))
-        self.excerpts[name] = self._excerpt(trace.activity)
+        self.peer_activity = trace.activity
         if output in trace.activity:
             self.outputs[name] = trace.activity[output]
         return trace
-
-    def _excerpt(self, activity: Signals) -> Signals:
-        n_samples = math.ceil(_EXCERPT_STEPS / self.n_steps)
-        return {name: activity[name][:n_samples].copy() for name in self.net.spiking if name in activity}
 
     def _judge(
         self,

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from spikerig.models.ir.network import Network
+from spikerig.models.neurons import Population
 from spikerig.sim.backend import Backend, Trace
 from spikerig.sim.conformance.alone import as_signal, run_alone, run_alone_on_engine
 from spikerig.sim.conformance.comparison import Comparison
@@ -67,7 +68,16 @@ def diagnose(
         steps=list(steps),
         expected_voltage=_voltage_of(first, engine_voltages, steps),
         actual_voltage=_voltage_of(first, alone.voltages, steps),
+        threshold=threshold_of(net[first.population], first.neuron),
     )
+
+
+def threshold_of(population: Population, neuron: int) -> float | None:
+    """Return the threshold of one neuron, which is numbered in C order, if its kind has one."""
+    thresholds = population.parameters.get("threshold")
+    if thresholds is None:
+        return None
+    return float(np.broadcast_to(thresholds, population.shape).flat[neuron])
 
 
 def _voltage_of(first: Mismatch, voltages: Signals, steps: range) -> list[float] | None:

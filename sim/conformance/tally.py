@@ -14,10 +14,10 @@ from spikerig.models.ir.network import Network
 from spikerig.sim.backend import Backend, Trace, run
 from spikerig.sim.conformance.agreement import AgreementCounter, scores_by_answer
 from spikerig.sim.conformance.check import Check
+from spikerig.sim.conformance.excerpts import ENGINE, Excerpt
 from spikerig.sim.conformance.losses import QuantizationLosses
 from spikerig.sim.conformance.verdicts import Loss, Result, Score
 from spikerig.sim.engine import Engine
-from spikerig.sim.signals import Signals
 from spikerig.sim.streaming import Job
 from spikerig.support.arrays import Array
 
@@ -70,7 +70,7 @@ class Tally:
         self.voltages = voltages
         self.seed = seed
         self.active: set[str] = set()  # the populations that have emitted anything
-        self.excerpts: dict[str, Signals] = {}
+        self.excerpts: dict[str, Excerpt] = {}
         self._losses = None if original is None else QuantizationLosses(original, job.net)
         self._agreement = agreement
         self._original_predictions: list[Array] = []
@@ -96,15 +96,21 @@ class Tally:
             self._original_predictions.append(answers(before.output))
             self._agreement.add(before.output, check.on_engine.output, lengths)
 
+        is_first_piece = samples.start == 0
+        if net.spiking and is_first_piece:
+            self.excerpts[ENGINE] = check.excerpt()
         for entry in self.entries:
             if entry.result.verdict in _DROPPED_OUT:
                 continue
             peer = entry.peer if isinstance(entry.peer, Backend) else entry.peer.of(samples)
-            result = check.compare(entry.name, peer, diagnoses=entry.result.first_mismatch is None)
+            agreed_so_far = entry.result.first_mismatch is None
+            result = check.compare(entry.name, peer, diagnoses=agreed_so_far)
+            is_first_mismatch = agreed_so_far and result.first_mismatch is not None
+            if net.spiking and (is_first_mismatch or (is_first_piece and check.peer_activity)):
+                self.excerpts[entry.name] = check.excerpt(result.first_mismatch).shifted(samples.start)
             entry.result = _joined(entry.result, result, samples.start)
             if entry.name in check.outputs:
                 entry.predictions.append(answers(check.outputs.pop(entry.name)))
-        self.excerpts = self.excerpts or check.excerpts
 
     def scores(self, labels: Array) -> list[Score]:
         """Score each stage that has answered for every sample: the float network, the engine, and then the peers.

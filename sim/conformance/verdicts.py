@@ -9,8 +9,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
+from spikerig.models.ir.readout import READOUTS
 from spikerig.sim.conformance.agreement import Agreement
-from spikerig.support.arrays import Array
+from spikerig.sim.conformance.evidence import Subject, now
+from spikerig.sim.conformance.excerpts import Excerpt
+from spikerig.support.printout import Line, Part, Printable, Table
 from spikerig.support.text import counted
 
 Quantity: TypeAlias = Literal["spike", "value", "voltage", "weight"]
@@ -61,7 +64,7 @@ class Diagnosis:
     A "tie" is a float voltage within rounding error of the threshold, and anything else is a "fault".
     `at_fault` lists the populations that differ even on the same input; the rest only inherit a difference.
     The voltages are those of the neuron that differs first, after any reset, at `steps`: expected by the engine, and
-    actual on the peer. A side that gives no voltages has None.
+    actual on the peer. A side that gives no voltages has None. `threshold` is that neuron's, if it has one.
     """
 
     cause: Literal["tie", "fault"]
@@ -70,6 +73,7 @@ class Diagnosis:
     steps: Sequence[int]
     expected_voltage: Sequence[float] | None
     actual_voltage: Sequence[float] | None
+    threshold: float | None = None
 
     def __str__(self) -> str:
         if self.cause == "tie":
@@ -165,9 +169,9 @@ class Loss:
     total: float
 
 
-@dataclass(frozen=True)
-class Report:
-    """The outcome of `conform`. It is true if it `conforms`, and prints as a summary.
+@dataclass(frozen=True, repr=False)
+class Report(Printable):
+    """The outcome of `conform`. It is true if it `conforms`, and prints as its `text` and a table of the results.
 
     Attributes:
         results: One result for each peer.
@@ -177,10 +181,14 @@ class Report:
         notes: What a reader must know about the check as a whole.
         scores: The accuracy at each stage, if labels were given.
         quantization: What quantising changed in each population, if the float network was given.
-        excerpts: The first few samples' spikes, by peer and population, for rasters. The engine's are under "".
+        excerpts: Some spikes for rasters, by peer: around its first mismatch, or else the first. The engine's own are
+            under "".
         omits_checks: Whether whole rules or peers were left out, which `notes` then names.
         readout: The readout rule by which `scores` and `agreement` were measured.
         agreement: How often the integer network answers as the float one does, if that was given.
+        subject: The hashes of the network and its input, and the network's bits and layers. A suite has none.
+        versions: The software behind the engine and behind each peer that was available, by name.
+        date: When the check ended, in UTC and in the form of ISO 8601.
     """
 
     results: Sequence[Result]
@@ -190,10 +198,13 @@ class Report:
     notes: Sequence[str] = ()
     scores: Sequence[Score] = ()
     quantization: Sequence[Loss] = ()
-    excerpts: Mapping[str, Mapping[str, Array]] = field(default_factory=dict, repr=False, compare=False)
+    excerpts: Mapping[str, Excerpt] = field(default_factory=dict, repr=False, compare=False)
     omits_checks: bool = False
     readout: str = "sum"
     agreement: Agreement | None = None
+    subject: Subject | None = None
+    versions: Mapping[str, str] = field(default_factory=dict, compare=False)
+    date: str = field(default_factory=now, compare=False)
 
     @property
     def conforms(self) -> bool:
@@ -217,22 +228,51 @@ class Report:
         """Return one report with the results and the notes of further networks too, each under its name."""
         results = list(self.results)
         notes = list(self.notes)
+        versions = dict(self.versions)
         for name, other in others.items():
+            versions |= other.versions
             results += [replace(result, backend=f"{result.backend}: {name}") for result in other.results]
             notes += [f"{name}: {note}" for note in other.notes]
         omits_checks = self.omits_checks or any(other.omits_checks for other in others.values())
-        return replace(self, results=results, notes=notes, omits_checks=omits_checks)
+        return replace(self, results=results, notes=notes, omits_checks=omits_checks, versions=versions)
 
     def __bool__(self) -> bool:
         return self.conforms
 
-    def __str__(self) -> str:
+    @property
+    def text(self) -> str:
+        """The whole outcome in sentences: the headline, each peer's verdict, and the notes."""
         agreement = [str(self.agreement)] if self.agreement else []
         return "\n".join([f"{self.headline}.", *map(str, self.results), *agreement, *self.notes])
+
+    def printout(self) -> list[Part]:
+        """Return the `text`, then a table of the results, and one of any accuracies."""
+        parts: list[Part] = [Line(self.text)]
+        if self.results:
+            parts.append(self.results_table().shortened())
+        if self.scores:
+            parts.append(self.scores_table())
+        return parts
+
+    def results_table(self) -> Table:
+        """Tabulate each peer's verdict, and how much was compared."""
+        rows = [
+            [result.backend, result.verdict, result.neurons_compared, result.spikes_compared, result.mismatches]
+            for result in self.results
+        ]
+        return Table(["Against", "Verdict", ">Neurons", ">Spikes", ">Mismatches"], rows)
+
+    def scores_table(self) -> Table:
+        """Tabulate the accuracy at each stage."""
+        rows = [(score.stage, f"{score.accuracy:.2%}", f"{score.agreement:.2%}") for score in self.scores]
+        title = f"On {self.samples:,} samples, by {READOUTS[self.readout]}"
+        return Table([title, ">Accuracy", ">Same answer as the first"], rows)
 
     def as_dict(self) -> dict[str, Any]:
         """Return the report as JSON-ready data."""
         data = {"conforms": self.conforms, "partial": self.partial, **asdict(replace(self, excerpts={}))}
         del data["excerpts"], data["omits_checks"]
         data["agreement"] = self.agreement.as_dict() if self.agreement else None
+        if self.subject:
+            data["subject"]["layers"] = [layer._asdict() for layer in self.subject.layers]
         return data

@@ -25,6 +25,7 @@ from spikerig.sim.signals import Signals, distinct_steps, extent
 from spikerig.support import progress
 from spikerig.support.arrays import Array, Shape
 from spikerig.support.errors import InputError
+from spikerig.support.versions import describe_packages
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -176,6 +177,9 @@ class Cuda(Backend):
         if self.device == "cpu":
             return None
         return gpu_fault(int(self.device.removeprefix("cuda:")))
+
+    def describe_version(self) -> str:
+        return describe_packages("spikerig", "torch")
 
     def obstacles(self, net: Network) -> list[str]:
         obstacles = self.undeclared_kinds(net)

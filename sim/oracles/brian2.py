@@ -28,6 +28,7 @@ from spikerig.sim.backend import Backend, Trace
 from spikerig.sim.oracles.brian2_model import GroupCode, Model
 from spikerig.sim.signals import Signals
 from spikerig.sim.staging import run_in_stages
+from spikerig.support.versions import describe_packages
 
 _MAX_BUFFERED_DELAY = 256  # for graded values and learned weights, each step of delay is one more variable of a group
 # The most that one Brian2 network holds. A larger network is cut into stages, which run one after another.
@@ -117,6 +118,9 @@ class Brian2(Backend):
 
     def missing(self) -> str | None:
         return None if find_spec("brian2") else "Brian2 is not installed: pip install brian2"
+
+    def describe_version(self) -> str:
+        return describe_packages("brian2", "numpy")
 
     def obstacles(self, net: Network) -> list[str]:
         reasons = self.undeclared_kinds(net)

@@ -35,6 +35,7 @@ from spikerig.sim.staging import run_in_stages
 from spikerig.support import progress
 from spikerig.support.arrays import Array
 from spikerig.support.errors import UnsupportedError
+from spikerig.support.versions import package_version
 
 Settings: TypeAlias = dict[str, Array | float]  # a NEST model's parameters
 
@@ -180,6 +181,9 @@ class Nest(Backend):
         if find_spec("nest"):
             return None
         return "NEST is not installed: pip install nest-simulator, or take it from conda-forge where that has no wheel."
+
+    def describe_version(self) -> str:
+        return f"NEST {package_version('nest-simulator', module='nest')}"
 
     def obstacles(self, net: Network) -> list[str]:
         if undeclared := self.undeclared_kinds(net):

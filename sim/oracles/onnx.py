@@ -14,6 +14,7 @@ from spikerig.models.passes import cut
 from spikerig.sim.backend import Backend, Trace, empty_trace
 from spikerig.sim.signals import Signals, extent
 from spikerig.support import progress
+from spikerig.support.versions import describe_packages
 
 _NEURON_STEPS_PER_CALL = 2**24  # bounds the memory, since a call holds every population's activity at every step
 _LOG_ERRORS_ONLY = 3
@@ -30,6 +31,9 @@ class Onnx(Backend):
         if find_spec("onnx") and find_spec("onnxruntime"):
             return None
         return "The onnx backend needs two libraries. Install them: pip install onnx onnxruntime"
+
+    def describe_version(self) -> str:
+        return describe_packages("onnxruntime", "onnx")
 
     def obstacles(self, net: Network) -> list[str]:
         if undeclared := self.undeclared_kinds(net):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import zipfile
 from collections import UserDict
@@ -17,15 +18,18 @@ from spikerig.models.ir.network import Network
 from spikerig.models.ir.readout import READOUTS, scores
 from spikerig.sim import signals
 from spikerig.sim.recording.events import Events, PackedSpikes
-from spikerig.support.arrays import Array, is_whole
+from spikerig.support.arrays import Array, Shape, is_whole
 from spikerig.support.errors import InputError, check_choice
 from spikerig.support.file_kinds import RECORDING
 from spikerig.support.files import Spool, atomic_write, check_version
 from spikerig.support.numpy_files import read_npz
+from spikerig.support.printout import Line, Part, Printable, Table, format_shape
+from spikerig.support.text import counted
 
 VERSION = 1
 VOLTAGE = ":voltage"
 WEIGHTS = ":weights"
+_VALUES_AT_ONCE = 2**22  # of an array that is searched for spikes
 
 Stored = TypeVar("Stored")  # the form in which activity is held
 
@@ -41,9 +45,9 @@ class Activity(UserDict[str, Any]):
         return stored
 
 
-@dataclass(frozen=True, eq=False)
-class Recording(Mapping[str, Array]):
-    """What a run recorded. Index it by a population's name, or by "output".
+@dataclass(frozen=True, eq=False, repr=False)
+class Recording(Printable, Mapping[str, Array]):
+    """What a run recorded. Index it by a population's name, or by "output". It prints as a table.
 
     A long run on the engine keeps its spikes packed, and makes a population's array only when that is first indexed.
     `events`, `counts` and `save` need no array.
@@ -99,6 +103,72 @@ class Recording(Mapping[str, Array]):
         if isinstance(spikes, PackedSpikes):
             return spikes.events()
         return Events.at(np.flatnonzero(spikes), spikes.shape)
+
+    def events_in(self, name: str, sample: int, steps: range) -> Iterator[Events]:
+        """List a population's spikes in some consecutive `steps` of one `sample`, in pieces that take little memory."""
+        spikes = self._stored(name)
+        _, n_steps, *shape = spikes.shape
+        size = math.prod(shape)
+        start = (sample * n_steps + steps.start) * size
+        if isinstance(spikes, PackedSpikes):
+            for positions in spikes.positions_in(range(start, start + len(steps) * size)):
+                yield Events.at(positions, spikes.shape)
+            return
+        window = spikes[sample, steps.start : steps.stop]
+        steps_at_once = max(_VALUES_AT_ONCE // size, 1)
+        for first in range(0, len(window), steps_at_once):
+            positions = np.flatnonzero(window[first : first + steps_at_once] != 0)
+            yield Events.at(start + first * size + positions, spikes.shape)
+
+    def shape_of(self, name: str = "output") -> Shape:
+        """Return the shape of a population's array, which is (samples, steps, *shape), without making the array."""
+        return self._stored(name).shape
+
+    def has_spikes(self, name: str = "output") -> bool:
+        """Tell whether a population is a spiking one. Without the network, that is one that emitted only 0 and 1."""
+        stored = self._stored(name)
+        if self.network is not None:
+            return self.network[self._key(name)].emits_spikes
+        return isinstance(stored, PackedSpikes) or (stored.dtype.kind in "biuf" and _are_spikes(stored))
+
+    @property
+    def network(self) -> Network | None:
+        """The network that was run. A recording that was read from a file has only its hash."""
+        if self.origin and isinstance(self.origin[0], Network):
+            return self.origin[0]
+        return None
+
+    def printout(self) -> list[Part]:
+        """Return a sentence on the run, and a table with a row for each recorded population."""
+        shapes = {self.shape_of(name)[:2] for name in self}
+        sentence = "A recording"
+        if len(shapes) == 1 and len(extent := shapes.pop()) == 2:  # a user's own file may hold any arrays
+            n_samples, n_steps = extent
+            sentence += f" of {counted(n_samples, 'sample')} of {counted(n_steps, 'step')}"
+        if self.backend:
+            sentence += f", made on {self.backend}"
+        header = ["Population", "Shape", ">Emitted", ">Spikes per neuron and step", "Voltages"]
+        parts: list[Part] = [Line(f"{sentence}."), Table(header, [self._row(name) for name in self]).shortened()]
+        if self.weights:
+            parts.append(Line(f"It holds the learned weights of: {', '.join(self.weights)}."))
+        return parts
+
+    def _row(self, name: str) -> list[str]:
+        stored = self._stored(name)
+        n_values = math.prod(stored.shape)
+        rate = ""
+        if isinstance(stored, PackedSpikes):
+            emitted = counted(stored.n_spikes, "packed spike")
+            rate = f"{stored.n_spikes / n_values:.3g}"
+        elif not n_values or stored.dtype.kind not in "biuf":
+            emitted = "no numbers"
+        elif self.has_spikes(name):
+            n_spikes = int(np.count_nonzero(stored))
+            emitted = counted(n_spikes, "spike")
+            rate = f"{n_spikes / n_values:.3g}"
+        else:
+            emitted = f"values from {stored.min():.6g} to {stored.max():.6g}"
+        return [name, format_shape(stored.shape[2:]), emitted, rate, "yes" if name in self.voltages else "no"]
 
     def counts(self, name: str = "output") -> Array:
         """Count the spikes of each neuron of a population, as (samples, *shape)."""

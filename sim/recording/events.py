@@ -8,6 +8,7 @@ few, and otherwise has a bit for each neuron and step. Either way, it takes at m
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -125,6 +126,13 @@ class PackedSpikes:
         check_free_memory(self.n_spikes * _BYTES_PER_EVENT, "Listing these spikes", "use the recording's counts()")
         positions = [start + piece.positions.astype(np.int64) for start, piece in sorted(self._pieces.items())]
         return Events.at(np.concatenate(positions), self.shape)
+
+    def positions_in(self, wanted: range) -> Iterator[Array]:
+        """Yield the positions of the spikes that lie in a `wanted` stretch of the array, a piece at a time."""
+        for start, piece in sorted(self._pieces.items()):
+            if start < wanted.stop and wanted.start < start + math.prod(piece.shape):
+                positions = start + piece.positions.astype(np.int64)
+                yield positions[(positions >= wanted.start) & (positions < wanted.stop)]
 
     def counts(self) -> Array:
         """Count each neuron's spikes, as (samples, *shape)."""

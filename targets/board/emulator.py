@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from spikerig.support.versions import ask_program
 from spikerig.targets.board.boards import Board
 
 _QEMU = "qemu-system-arm"
@@ -30,6 +31,11 @@ def missing() -> str | None:
     if not shutil.which(_QEMU):
         return f"{_QEMU} is not installed. Get it by: sudo apt install qemu-system-arm, or on macOS: brew install qemu"
     return None
+
+
+def describe_version() -> str:
+    """Return what QEMU says of its version."""
+    return ask_program(_QEMU, "--version")
 
 
 class Emulator:

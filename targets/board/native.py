@@ -22,6 +22,7 @@ from spikerig.sim.backend import Backend, Link, Trace
 from spikerig.sim.signals import Signals
 from spikerig.support.arrays import check_free_memory
 from spikerig.support.errors import TargetError
+from spikerig.support.versions import ask_program, describe_packages
 from spikerig.targets.board import compiler, program
 from spikerig.targets.board.compiler import SOURCES
 from spikerig.targets.board.kinds import KINDS, LATER_FIELDS
@@ -43,6 +44,10 @@ class Native(Backend):
         if compiler.host_compiler():
             return None
         return f"The target c needs a C compiler: {compiler.HOW_TO_GET_ZIG}."
+
+    def describe_version(self) -> str:
+        compiler_version = ask_program(*(compiler.host_compiler() or ["cc"]), "--version")
+        return f"{describe_packages('spikerig')}, compiled by {compiler_version}"
 
     def obstacles(self, net: Network) -> list[str]:
         return program.obstacles(net)

@@ -13,6 +13,7 @@ from spikerig.models.ir.network import Network
 from spikerig.sim.backend import Backend, Link, StepCost, Trace
 from spikerig.sim.signals import Signals
 from spikerig.support.errors import TargetError
+from spikerig.support.versions import describe_packages
 from spikerig.targets.board import emulator, image
 from spikerig.targets.board.boards import Board, find_board, fit
 from spikerig.targets.board.native import Native
@@ -40,6 +41,9 @@ class Qemu(Backend):
 
     def missing(self) -> str | None:
         return emulator.missing() or image.missing()
+
+    def describe_version(self) -> str:
+        return f"{describe_packages('spikerig', 'ziglang')}, on {emulator.describe_version()}"
 
     def obstacles(self, net: Network) -> list[str]:
         return list(fit(net, self.board).obstacles)

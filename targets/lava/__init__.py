@@ -24,6 +24,7 @@ from spikerig.sim.signals import Signals, extent, signal_dtype
 from spikerig.sim.staging import run_in_stages
 from spikerig.support.arrays import Array
 from spikerig.support.errors import TargetError
+from spikerig.support.versions import ask_program
 from spikerig.targets.lava import environment, groups, plan, synapses
 from spikerig.targets.lava.feed import Feed
 from spikerig.targets.lava.kinds import KINDS, map_neurons, unmapped
@@ -38,6 +39,11 @@ _STAGE_SYNAPSES = 60_000_000
 _MAX_PROCESSES = 400  # the most Lava processes that may run at once
 _MAX_GROUPED_PROCESSES = 60  # beyond this, populations are simulated whole, and not in the chip's groups
 _PROCESSES_PER_BIAS = 2  # a constant, and the synapses that deliver it
+_PRINT_VERSIONS = """
+from importlib.metadata import distributions
+versions = {each.name: each.version for each in distributions()}
+print(", ".join(f"{name} {versions[name]}" for name in ("lava-nc", "lava-loihi", "numpy") if name in versions))
+"""
 
 
 class Lava(Backend):
@@ -81,6 +87,10 @@ class Lava(Backend):
         except TargetError as error:
             return str(error)
         return None
+
+    def describe_version(self) -> str:
+        """Ask the interpreter that runs Lava, whose packages are not spikerig's."""
+        return ask_program(str(self.python()), "-E", "-s", "-c", _PRINT_VERSIONS)
 
     def obstacles(self, net: Network) -> list[str]:
         net = without_refractory_periods(net)

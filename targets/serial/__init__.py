@@ -27,7 +27,7 @@ from spikerig.targets.serial import arrays, board_driver, protocol
 from spikerig.targets.serial.client import Client, Lease
 from spikerig.targets.serial.line import Address
 from spikerig.targets.serial.networks import FOUND, LATENCY_BYTES
-from spikerig.targets.serial.protocol import Command
+from spikerig.targets.serial.protocol import VERSION, Command
 
 _MAX_CHUNK_BYTES = 2**25  # of the samples in one request
 
@@ -61,6 +61,10 @@ class Serial(Backend):
         """Refuse a kind of population or projection that a network's file cannot hold, before opening the port."""
         self.refuse(self.undeclared_kinds(net))
         super().check(net)
+
+    def describe_version(self) -> str:
+        """The protocol tells what the far end is, but not the version of its software."""
+        return f"{self._client().target}, over version {VERSION} of the serial protocol"
 
     def obstacles(self, net: Network) -> list[str]:
         return self.undeclared_kinds(net) or _obstacles(self._client(), net)

@@ -3,7 +3,10 @@
 import csv
 import html
 import json
+import re
 from dataclasses import replace
+from datetime import UTC, datetime
+from importlib.metadata import version
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -16,6 +19,7 @@ import spikerig
 from spikerig import Backend, Recording
 from spikerig.host.cli import app
 from spikerig.sim import conformance, suite
+from spikerig.sim.backend import find_backend
 from spikerig.sim.engine import Engine
 
 LEFT_OUT = "Not recorded, so not compared: hidden."
@@ -203,3 +207,57 @@ def test_inspect_shows_the_rule_the_delays_and_no_bound_for_a_float_sum(cli):
     layer = data["layers"][-1]
     assert (data["readout"], layer["delays"], layer["emits"]) == ("last", [1, 6], None)
     assert data["synaptic_operations"] == pytest.approx(2 * sum(X[:, : -1 - i, i].sum() for i in range(6)) / len(X))
+
+
+def test_every_file_says_what_was_checked_when_and_with_what():
+    net = spikerig.quantize(NET, bits=5)
+    began = datetime.now(UTC).replace(microsecond=0)
+    report = spikerig.conform(net, X, ["brian2", "y.npz"])
+    assert began <= datetime.fromisoformat(report.date) <= datetime.now(UTC)
+    assert (report.subject.network_hash, report.subject.input_hash) == spikerig.run(net, X).hashes
+    files = written(report) | {"json": json.dumps(report.as_dict())}
+    for name, text in files.items():
+        assert net.digest in text, name
+        assert report.date[:10] in text, name
+    for name in ("r.xml", "r.html", "json"):
+        assert f"brian2 {version('brian2')}" in files[name], name
+        assert f"numba {version('numba')}" in files[name], name
+    assert "5-bit weights" in files["r.html"]
+    assert "<td>98</td>" in files["r.html"]  # the hidden layer's shape
+    assert report.as_dict()["subject"]["layers"][1]["synapses"] == 6 * 98
+    assert ElementTree.parse("r.xml").find("testsuite").get("tests") == "2"
+
+
+@pytest.mark.parametrize(
+    ("target", "pattern"),
+    [
+        ("reference", r"^spikerig \d"),
+        ("lava", r"^lava-nc 0\.10\.0, numpy 1\."),  # its own NumPy, not ours
+        ("nest", r"^NEST 3\.\d"),
+        ("onnx", r"^onnxruntime \d"),
+        ("c", r"compiled by .*\d\.\d"),
+        ("qemu", r"ziglang \d.*QEMU emulator version \d"),
+    ],
+)
+def test_each_backend_names_its_version(target, pattern):
+    backend = find_backend(target)
+    if reason := backend.missing():
+        pytest.skip(reason)
+    assert re.search(pattern, backend.describe_version())
+
+
+def test_a_backend_that_is_absent_or_says_nothing_gets_no_made_up_version():
+    class Own(Backend):
+        name = "own"
+
+        def run(self, *args):
+            return Engine().run(*args)
+
+    class Absent(Own):
+        name = "absent"
+
+        def missing(self):
+            return "It is not plugged in."
+
+    versions = spikerig.conform(NET, X, [Own(), Absent()]).versions
+    assert (list(versions), versions["own"]) == (["engine", "own"], "unknown")

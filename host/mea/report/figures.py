@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.collections import PatchCollection
-from matplotlib.colors import LinearSegmentedColormap, LogNorm, PowerNorm
+from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import AutoLocator, FuncFormatter, PercentFormatter
@@ -17,9 +17,9 @@ from scipy.spatial import KDTree
 
 from spikerig.host.mea.report.summary import Culture
 from spikerig.host.mea.responses import EDGES_S, Histogram
-from spikerig.host.reports.figures import INK, OTHER, PALE, new_figure
+from spikerig.host.reports.drawing import draw_density
+from spikerig.host.reports.figures import INK, OTHER, PALE, new_figure, short_label
 from spikerig.support.arrays import Array
-from spikerig.support.text import printable
 from spikerig.targets.mea.dose import Span
 from spikerig.targets.mea.intervals import Intervals
 from spikerig.targets.mea.readers.positions import columns_and_rows, well_of
@@ -59,6 +59,7 @@ def raster(recording: SpikeRecording, span: Span | None = None, bursts: Interval
     labelled = range(0, len(recording.names), math.ceil(n_rows / _MAX_CHANNEL_LABELS))
     raster_axes.set_yticks(labelled, [_label(recording.names[channel]) for channel in labelled], parse_math=False)
     raster_axes.set(xlim=span, ylim=(n_rows - 0.5, -0.5))  # the first channel is at the top
+    raster_axes.set_ylabel("Channel")
 
     edges = np.linspace(span.start, span.stop, _TIME_BINS + 1)
     counts = np.diff([*np.searchsorted(times, edges[:-1]), len(times)])
@@ -81,14 +82,8 @@ def _draw_density(axes: Any, times: Array, channels: Array, n_channels: int, spa
         share_of_span = (times[chunk] - span.start) / (span.stop - span.start)
         columns = np.minimum(share_of_span * _TIME_BINS, _TIME_BINS - 1).astype(int)
         counts += np.bincount(channels[chunk] // channels_in_a_row * _TIME_BINS + columns, minlength=len(counts))
-    axes.imshow(
-        counts.reshape(n_rows, _TIME_BINS),
-        cmap=LinearSegmentedColormap.from_list("ink", ["white", INK, "#12263f"]),
-        norm=PowerNorm(0.7, vmin=0, vmax=np.quantile(counts[counts > 0], 0.995)),
-        extent=(span.start, span.stop, n_rows * channels_in_a_row - 0.5, -0.5),
-        aspect="auto",
-        interpolation="none",
-    )
+    extent = (span.start, span.stop, n_rows * channels_in_a_row - 0.5, -0.5)
+    draw_density(axes, counts.reshape(n_rows, _TIME_BINS), extent)
 
 
 def layout(recording: SpikeRecording) -> tuple[Array, str]:
@@ -136,7 +131,7 @@ def rate_map(recording: SpikeRecording, rates: Array, places: Array) -> Figure:
     elif len(places) <= _MAX_NAMED_ON_MAP and max(width, height) / side < 14:
         for name, rate, (x, y) in zip(recording.names, rates, places, strict=True):
             colour = "white" if rate > 0 and norm(rate) < 0.6 else "black"
-            axes.text(x, y, _label(name, 8), ha="center", va="center", fontsize=6, color=colour, parse_math=False)
+            axes.text(x, y, short_label(name, 8), ha="center", va="center", fontsize=6, color=colour, parse_math=False)
     low = places.min(axis=0) - side
     axes.set(xlim=(low[0], low[0] + width), ylim=(low[1] + height, low[1]), aspect="equal")
     if recording.positions is None:
@@ -247,7 +242,5 @@ def _whole_span(recording: SpikeRecording) -> Span:
     return Span(recording.start, recording.start + (recording.duration or 1))
 
 
-def _label(text: str, length: int = _MAX_LABEL_LENGTH) -> str:
-    """Make a user's `text` one short line. The page's tables have it whole."""
-    line = " ".join(printable(text).split())
-    return line if len(line) <= length else line[: length - 1] + "\N{HORIZONTAL ELLIPSIS}"
+def _label(text: str) -> str:
+    return short_label(text, _MAX_LABEL_LENGTH)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -47,16 +46,13 @@ def write_report(
         >>> write_report(read_spikes("experiment.jsonl"), "report.html")["blind"]["seconds"]
     """
     analysis = analyse(recording, burst_gap_s)
-    with warnings.catch_warnings():
-        # A name in a script that the figures' font lacks is still whole in the page's tables.
-        warnings.filterwarnings("ignore", "Glyph .* missing from font")
-        sections = [
-            Section("Overview", " ".join(notes), overview(analysis.summary)),
-            *_activity(analysis),
-            *_bursts(analysis),
-            *_stimulation(analysis),
-            *_marks(recording),
-        ]
+    sections = [
+        Section("Overview", " ".join(notes), overview(analysis.summary)),
+        *_activity(analysis),
+        *_bursts(analysis),
+        *_stimulation(analysis),
+        *_marks(recording),
+    ]
     write_sections(path, printable(title), sections)
     return analysis.summary
 
