@@ -168,8 +168,8 @@ def set_title(axes: Axes, title: str) -> None:
 
 
 def _draw_ticks(axes: Axes, steps: Array, neurons: Array, n_neurons: int, n_steps: int, **style: Any) -> None:
-    height = float(np.clip(0.8 * _PANEL_POINTS / n_neurons, 1, 8))
-    width = float(np.clip(200 / n_steps, 0.6, 3))
+    height = float(np.clip(0.8 * _PANEL_POINTS / n_neurons, 1.6, 8))
+    width = float(np.clip(240 / n_steps, 0.9, 3))
     axes.plot(steps, neurons, "|", markersize=height, markeredgewidth=width, rasterized=True, **style)
 
 
