@@ -1,9 +1,7 @@
-"""The package as it is built, the examples, and the docs."""
+"""The package as it is built, the examples, and the docs' claims. `test_manual.py` runs the docs."""
 
 import ast
 import os
-import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -79,53 +77,6 @@ def test_the_plug_in_is_found_by_its_entry_point_and_qualifies(tmp_path):
     assert done.stdout.count("spike-exact") >= 30
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "architecture",
-        "semantics",
-        "quantising",
-        "boards",
-        "conformance",
-        "data",
-        "predict",
-        "sequences",
-        "logic",
-        "features",
-        "evolution",
-        "fine-tuning",
-    ],
-)
-def test_a_pages_python_runs(page, tmp_path, monkeypatch, needs):
-    needs("nest")
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL)
-    assert blocks
-    exec(compile("\n".join(blocks), page, "exec"), {"__name__": "__main__"})
-
-
-def commands(page):
-    blocks = re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)
-    lines = "".join(blocks).replace("\\\n", " ").splitlines()
-    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("spikerig ")]
-
-
-def test_the_readmes_commands_run(cli, tmp_path, monkeypatch, needs):
-    needs("nest")
-    monkeypatch.chdir(tmp_path)
-    assert [cli(*words).code for words in commands(ROOT / "README.md")] == [0] * 5
-
-
-def test_every_command_in_the_docs_parses():
-    every = [words for page in (ROOT / "docs").glob("*.md") for words in commands(page)]
-    assert len(every) > 30
-    for words in every:
-        command = typer.main.get_command(app)
-        while hasattr(command, "commands"):
-            command = command.commands[words.pop(0)]
-        command.make_context(command.name, words)
-
-
 def test_every_command_answers_a_mistake_in_json(cli):
     root = typer.main.get_command(app).commands
     for words in (
@@ -176,13 +127,6 @@ def test_the_table_of_backends_is_the_codes():
     table = feature_table([find_backend(name) for name in ("engine", "lava", "c", "brian2", "nest", "onnx")])
     page = ROOT / "docs" / "backends.md"
     assert table in page.read_text(), f"Put this in {page}:\n{table}"
-
-
-def test_every_link_between_pages_leads_somewhere():
-    pages = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
-    links = [page.parent / link for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
-    assert links
-    assert [link for link in links if not link.exists()] == []
 
 
 def source_files():
