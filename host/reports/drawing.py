@@ -31,8 +31,8 @@ _GREY = "#5a6575"
 _EXTRA = "#7b2fa8"  # a spike that only the peer has
 
 
-def draw_spikes(axes: Axes, pieces: Iterable[Events], steps: range, n_neurons: int) -> int:
-    """Draw a tick for each spike of one sample or, if there are too many, their density. Return their number.
+def draw_spikes(axes: Axes, pieces: Iterable[Events], name: str, steps: range, n_neurons: int) -> None:
+    """Draw a tick for each spike of the population `name` in one sample or, if they would merge, their density.
 
     The spikes come in `pieces`, and only a bounded number of them is held at once.
     """
@@ -50,20 +50,17 @@ def draw_spikes(axes: Axes, pieces: Iterable[Events], steps: range, n_neurons: i
         if n_spikes <= _MAX_TICKS:
             ticks.append(np.stack([events.steps, events.neurons]))
 
-    if n_spikes <= _MAX_TICKS:
+    title = f"{short_label(name)}: {counted(n_spikes, 'spike')} of {counted(n_neurons, 'neuron')}"
+    if n_spikes <= min(_MAX_TICKS, len(counts)):
         spike_steps, neurons = np.concatenate(ticks, axis=1)
         _draw_ticks(axes, spike_steps, neurons, n_neurons, len(steps), color=INK)
     else:
         left = steps.start - 0.5
         extent = (left, left + n_columns * steps_in_a_column, n_rows * neurons_in_a_row - 0.5, -0.5)
         draw_density(axes, counts.reshape(n_rows, n_columns), extent)
+        title += ", darker for more"
     _label_raster(axes, steps, range(n_neurons))
-    return n_spikes
-
-
-def is_drawn_as_density(n_spikes: int) -> bool:
-    """Tell whether `draw_spikes` shows so many spikes as a density."""
-    return n_spikes > _MAX_TICKS
+    set_title(axes, title)
 
 
 def draw_density(axes: Axes, counts: Array, extent: tuple[float, float, float, float]) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 
 from spikerig.support.text import printable
 
@@ -65,10 +65,11 @@ def _learning_curves(
     loss_axes.set_title(loss_title, loc="left", fontsize=_TITLE_FONT)
 
     for (key, label), colour in zip(accuracy_labels.items(), (INK, PALE), strict=False):
-        accuracy_axes.plot(times, [row[key] for row in history], ".-", color=colour, label=label)
+        layer = 3 if colour == INK else 2  # the main series stays visible where the two coincide
+        accuracy_axes.plot(times, [row[key] for row in history], ".-", color=colour, label=label, zorder=layer)
     accuracy_axes.set_xlabel(time_key.capitalize())
     accuracy_axes.set_title("Validation accuracy", loc="left", fontsize=_TITLE_FONT)
-    accuracy_axes.yaxis.set_major_formatter(PercentFormatter(1))
+    accuracy_axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     plain_legend(accuracy_axes.legend(loc="lower right"))
     return data_url(figure)
 

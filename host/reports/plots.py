@@ -20,7 +20,6 @@ from spikerig.sim.conformance.verdicts import Report, Result
 from spikerig.sim.recording import Recording
 from spikerig.support.arrays import as_count
 from spikerig.support.errors import InputError, check_choice
-from spikerig.support.text import counted
 
 _PANEL_INCHES = 1.45
 _DEFAULT_NEURONS = 3
@@ -38,7 +37,7 @@ def raster(
 ) -> Figure:
     """Plot the spikes of one sample, with a panel for each population.
 
-    A panel with more than 50,000 spikes shows their density.
+    A panel with more than 50,000 spikes, or with so many that their ticks would merge, shows their density.
 
     Args:
         recording: What `spikerig.run` returned. Given a report of `conform` instead, and no other argument, this draws
@@ -62,10 +61,7 @@ def raster(
     for name, axes in zip(names, panels, strict=True):
         shape = recording.shape_of(name)
         window = _window(name, shape, sample, steps)
-        n_neurons = math.prod(shape[2:])
-        n_spikes = drawing.draw_spikes(axes, recording.events_in(name, sample, window), window, n_neurons)
-        title = f"{short_label(name)}: {counted(n_spikes, 'spike')} of {counted(n_neurons, 'neuron')}"
-        drawing.set_title(axes, f"{title}, darker for more" if drawing.is_drawn_as_density(n_spikes) else title)
+        drawing.draw_spikes(axes, recording.events_in(name, sample, window), name, window, math.prod(shape[2:]))
     panels[-1].set_xlabel(f"Step of sample {sample:,}")
     return figure
 

@@ -120,7 +120,8 @@ def rate_map(recording: SpikeRecording, rates: Array, places: Array) -> Figure:
     norm = LogNorm(lowest, highest, clip=True)
     fastest_last = np.flatnonzero(fires)[np.argsort(rates[fires])]
     coloured = squares(fastest_last, array=rates[fastest_last], cmap=colormaps["viridis"], norm=norm, linewidth=0)
-    bar = figure.colorbar(coloured, ax=axes, shrink=0.8, format=FuncFormatter(lambda rate, _: f"{rate:g}"))
+    bar_axes = axes.inset_axes((1.03, 0.1, 0.03, 0.8))
+    bar = figure.colorbar(coloured, cax=bar_axes, format=FuncFormatter(lambda rate, _: f"{rate:g}"))
     bar.set_label("Hz")
     bar.ax.tick_params(labelsize=_FONT)
     stimulated = {stimulus.electrode for stimulus in recording.stimuli}
@@ -133,7 +134,7 @@ def rate_map(recording: SpikeRecording, rates: Array, places: Array) -> Figure:
             colour = "white" if rate > 0 and norm(rate) < 0.6 else "black"
             axes.text(x, y, short_label(name, 8), ha="center", va="center", fontsize=6, color=colour, parse_math=False)
     low = places.min(axis=0) - side
-    axes.set(xlim=(low[0], low[0] + width), ylim=(low[1] + height, low[1]), aspect="equal")
+    axes.set(xlim=(low[0], low[0] + width), ylim=(low[1] + height, low[1]), aspect="equal", anchor="W")
     if recording.positions is None:
         axes.set_axis_off()
     return figure
@@ -210,7 +211,9 @@ def pulses(recording: SpikeRecording) -> Figure:
     times: dict[str, list[float]] = {}
     for stimulus in recording.stimuli:
         times.setdefault(stimulus.electrode, []).append(stimulus.time)
-    return _event_rows(recording, dict(sorted(times.items())), OTHER)
+    figure = _event_rows(recording, dict(sorted(times.items())), OTHER)
+    figure.axes[0].set_ylabel("Electrode")
+    return figure
 
 
 def marks(recording: SpikeRecording, labels: Sequence[str]) -> Figure:

@@ -193,7 +193,9 @@ def _dose(analysis: Analysis) -> Section:
             ]
         )
     table = Table(["Electrode", ">Pulses", ">Most in 1 s", ">Largest", ">Charge (nC)"], rows)
-    text = "The charge is that of all the first phases, which the second phases return. A voltage pulse's is unknown."
+    text = (
+        "The charge is that of all the first phases, which the second phases return. It is unknown for voltage pulses."
+    )
     return Section("Dose", text, table, data_url(figures.pulses(analysis.recording)))
 
 
