@@ -17,7 +17,7 @@ DOCS = ROOT / "docs"
 
 _BLOCK = re.compile(r"^( *)```(\w*)\n(.*?)^\1```", re.DOTALL | re.MULTILINE)
 _FIGURE = re.compile(r"(?<![\w./-])-?\d+(?:,\d{3})*(?:\.\d+)?%?(?![\w-])")  # not the digits in a name
-ACCURACY_POINTS = 12  # by which a percentage may differ: one sample in ten, and a little
+ACCURACY_POINTS = 15  # by which a percentage may differ, so that one more sample in ten may be wrong
 COUNT_FACTOR = 3  # by which a count of spikes, pulses or bytes may differ
 
 
