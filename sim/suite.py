@@ -15,7 +15,7 @@ from spikerig.sim.conformance.case_parts import Case
 from spikerig.sim.conformance.cases import cases
 from spikerig.sim.conformance.check import is_the_engine
 from spikerig.sim.conformance.comparison import Comparison
-from spikerig.sim.conformance.evidence import engine_version
+from spikerig.sim.conformance.evidence import engine_version, version_of
 from spikerig.sim.conformance.verdicts import Report, Result
 from spikerig.sim.reference import Reference
 from spikerig.support import progress
@@ -46,7 +46,7 @@ def qualify(target: str | Backend, voltages: bool = False) -> Report:
             declined.append(f"Declined: {case.rule}. {result.rule}")
         else:
             results.append(replace(result, backend=f"{result.backend}: {case.rule}"))
-    versions = engine_version() | {peer.name: peer.describe_version()}
+    versions = engine_version() | {peer.name: version_of(peer)}
     return Report(
         results, samples=0, steps=0, neurons=0, notes=declined, omits_checks=bool(declined), versions=versions
     )

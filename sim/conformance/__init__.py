@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike
 from spikerig.models.ir.network import Network
 from spikerig.sim.backend import Backend, Trace, bytes_of, find_backend, installed_backends
 from spikerig.sim.conformance.agreement import AgreementCounter, as_lengths, origin_of
-from spikerig.sim.conformance.evidence import Subject, engine_version
+from spikerig.sim.conformance.evidence import Subject, engine_version, version_of
 from spikerig.sim.conformance.tally import NO_LABEL, Entry, Tally
 from spikerig.sim.conformance.verdicts import Report, Result
 from spikerig.sim.engine import Engine
@@ -27,8 +27,7 @@ from spikerig.sim.signals import Inputs, random_inputs
 from spikerig.sim.streaming import Job
 from spikerig.support import progress
 from spikerig.support.arrays import Array
-from spikerig.support.errors import InputError, TargetError
-from spikerig.support.versions import UNKNOWN
+from spikerig.support.errors import InputError
 
 # A backend or its name, or a recording or its file.
 Peer: TypeAlias = str | os.PathLike[str] | Backend | Recording
@@ -127,10 +126,7 @@ def _versions(entries: Iterable[Entry]) -> dict[str, str]:
         if not isinstance(entry.peer, Backend):
             versions[entry.name] = "a recording, which does not store the version that made it"
         elif entry.result.verdict != "unavailable":
-            try:
-                versions[entry.name] = entry.peer.describe_version()
-            except TargetError:  # it was lost after the comparison, whose result still stands
-                versions[entry.name] = UNKNOWN
+            versions[entry.name] = version_of(entry.peer)
     engine = engine_version()
     return engine | {name: version for name, version in versions.items() if name not in engine}
 

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from spikerig.models.ir.network import LayerSize, Network
-from spikerig.support.versions import describe_packages
+from spikerig.sim.backend import Backend
+from spikerig.support.errors import TargetError
+from spikerig.support.versions import UNKNOWN, describe_packages
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,14 @@ def hash_if_storable(net: Network) -> str | None:
 def now() -> str:
     """Return the date and the time in UTC, in the form of ISO 8601."""
     return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def version_of(backend: Backend) -> str:
+    """Ask a `backend` for its version. If it has been lost since the comparison, that result must still be reported."""
+    try:
+        return backend.describe_version()
+    except TargetError:
+        return UNKNOWN
 
 
 def engine_version() -> dict[str, str]:

@@ -259,5 +259,11 @@ def test_a_backend_that_is_absent_or_says_nothing_gets_no_made_up_version():
         def missing(self):
             return "It is not plugged in."
 
-    versions = spikerig.conform(NET, X, [Own(), Absent()]).versions
-    assert (list(versions), versions["own"]) == (["engine", "own"], "unknown")
+    class Lost(Own):
+        name = "lost"
+
+        def describe_version(self):
+            raise spikerig.TargetError("The cable was pulled.")
+
+    versions = spikerig.conform(NET, X, [Own(), Absent(), Lost()]).versions
+    assert list(versions.items())[1:] == [("own", "unknown"), ("lost", "unknown")]

@@ -146,6 +146,12 @@ def test_a_raster_has_a_tick_for_each_spike(recording):
     assert (hidden.get_ylabel(), output.get_xlabel()) == ("Neuron", "Step of sample 2")
 
 
+def test_spikes_whose_ticks_would_merge_are_drawn_as_a_density():
+    wide = np.random.default_rng(0).random((1, 4, 8192)) < 0.2
+    (axes,) = plot.raster(Recording({"output": wide})).axes
+    assert axes.images[0].get_array().sum(axis=0).tolist() == wide[0].sum(axis=1).tolist()
+
+
 def test_a_long_packed_recording_is_plotted_without_its_array():
     clocks = LIF(5000, voltage_bias=np.linspace(0.001, 0.01, 5000))
     net = Network({"in": Input(1), "out": clocks}, [Dense("in", "out", np.zeros((5000, 1)))], "out")

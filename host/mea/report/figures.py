@@ -120,8 +120,8 @@ def rate_map(recording: SpikeRecording, rates: Array, places: Array) -> Figure:
     norm = LogNorm(lowest, highest, clip=True)
     fastest_last = np.flatnonzero(fires)[np.argsort(rates[fires])]
     coloured = squares(fastest_last, array=rates[fastest_last], cmap=colormaps["viridis"], norm=norm, linewidth=0)
-    bar_axes = axes.inset_axes((1.03, 0.1, 0.03, 0.8))
-    bar = figure.colorbar(coloured, cax=bar_axes, format=FuncFormatter(lambda rate, _: f"{rate:g}"))
+    plain_number = FuncFormatter(lambda rate, _: f"{rate:g}")
+    bar = figure.colorbar(coloured, ax=axes, location="left", shrink=0.8, pad=0.03, format=plain_number)
     bar.set_label("Hz")
     bar.ax.tick_params(labelsize=_FONT)
     stimulated = {stimulus.electrode for stimulus in recording.stimuli}
@@ -135,6 +135,7 @@ def rate_map(recording: SpikeRecording, rates: Array, places: Array) -> Figure:
             axes.text(x, y, short_label(name, 8), ha="center", va="center", fontsize=6, color=colour, parse_math=False)
     low = places.min(axis=0) - side
     axes.set(xlim=(low[0], low[0] + width), ylim=(low[1] + height, low[1]), aspect="equal", anchor="W")
+    axes.locator_params(axis="x", nbins="auto")  # a probe may be too narrow for the usual number of labels
     if recording.positions is None:
         axes.set_axis_off()
     return figure
