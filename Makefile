@@ -6,15 +6,16 @@ SECONDS ?= 180
 CIFAR100 ?= cifar100
 MINUTES ?= 9
 
-.PHONY: install demo test lint fuzz fuzz-parsers fuzz-board bench gpu
+.PHONY: install demo test lint docs reference fuzz fuzz-parsers fuzz-board bench gpu
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	# Sinabs asks for an older NIR than we do, and works with ours. Only the tests use it.
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps sinabs
+	# Sinabs asks for an older NIR than we do, and works with ours. NeuroBench asks for data readers that we do not need.
+	# Only the tests use the two.
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps sinabs neurobench
 	touch $@
 
 demo: install
@@ -28,6 +29,12 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/mkdocs build --strict
+
+reference: install
+	$(BIN)/python docs/tools/reference.py
 
 fuzz: install
 	SPIKERIG_FUZZ=1000 $(BIN)/python -m pytest tests/sim/test_random_networks.py tests/targets/test_c.py tests/targets/test_qemu.py -k 'agree' --capture=no

@@ -15,7 +15,7 @@ import numpy as np
 from spikerig.models import chips
 from spikerig.models.ir.network import Network
 from spikerig.models.ir.plasticity import STDP
-from spikerig.models.ir.projections import Projection
+from spikerig.models.ir.projections import Conv, Projection
 from spikerig.models.neurons import Graded
 from spikerig.models.passes import isolate
 from spikerig.sim.engine import Engine
@@ -100,8 +100,14 @@ def synaptic_operations(net: Network, inputs: Inputs) -> float:
 
 def operations_through(net: Network, projection: Projection, n_sent: Array) -> float:
     """Count the operations of a projection, if each neuron of its source sends `n_sent` spikes or values."""
-    counter = replace(projection, weight=projection.weight != 0)
-    return float(counter.apply(n_sent[None], net[projection.target].shape).sum())
+    n_synapses = projection.weight != 0
+    target = net[projection.target].shape
+    if isinstance(projection, Conv):
+        # Only the total matters, so one kernel stands for all those of a group.
+        n_synapses = n_synapses.reshape(projection.groups, -1, *n_synapses.shape[1:]).sum(axis=1)
+        target = (projection.groups, *target[1:])
+    counter = replace(projection, weight=n_synapses)
+    return float(counter.apply(n_sent[None], target).sum())
 
 
 def _n_updates(net: Network, n_steps: int) -> int:
