@@ -3,7 +3,7 @@
 Muon is gradient descent with momentum, in which each layer's update is first made orthogonal: seen as a matrix with
 one row for each output, all its singular values are brought near 1. Rare directions then learn as fast as common ones.
 
-torch's own Muon takes only matrices and iterates in bfloat16, which most CPUs emulate very slowly.
+torch's own Muon takes only matrices and always iterates in bfloat16, which most CPUs emulate very slowly.
 """
 
 from __future__ import annotations
@@ -16,11 +16,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from spikerig.models.kernels.precision import has_fast_bfloat16
+
 # One Newton-Schulz iteration takes each singular value s to a s + b s^3 + c s^5, with these coefficients.
 _LINEAR = 3.4445
 _CUBIC = -4.775
 _QUINTIC = 2.0315
 _N_ITERATIONS = 5
+_MIN_BFLOAT16_ROWS = 64  # a smaller matrix is quicker in float32 on a CPU
 _EPSILON = 1e-12  # keeps a gradient of zero from being divided by zero
 
 
@@ -71,14 +74,32 @@ def _normalise(weight: Tensor) -> None:
 def _orthogonalise(matrices: Tensor) -> Tensor:
     """Bring the singular values of each matrix in a stack near 1, by Newton-Schulz iterations.
 
-    An iteration multiplies X from the left by `a I + b G + c G^2`, where G is the Gram matrix `X X^T`. Such a factor
-    F turns G into `F G F`. G is smaller than X, so the loop updates only G, and X is multiplied by the factors last.
+    An iteration multiplies X from the left by `a I + b G + c G^2`, where G is the Gram matrix `X X^T`.
     """
     _, n_rows, n_columns = matrices.shape
     if n_rows > n_columns:
         return _orthogonalise(matrices.mT).mT
     x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + _EPSILON)  # so that no singular value is above 1
+    if has_fast_bfloat16(x.device) and (x.is_cuda or n_rows >= _MIN_BFLOAT16_ROWS):
+        return _iterate(x.bfloat16())
+    return _iterate_on_gram(x)
 
+
+def _iterate(x: Tensor) -> Tensor:
+    """Take the iterations as they stand. Each one corrects the rounding errors of the last, so 16 bits are enough."""
+    for _ in range(_N_ITERATIONS):
+        gram = x @ x.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)
+        x = torch.baddbmm(x, polynomial, x, beta=_LINEAR)
+    return x
+
+
+def _iterate_on_gram(x: Tensor) -> Tensor:
+    """Give the same result with fewer multiplications, which needs 32 bits.
+
+    An iteration's factor F turns G into `F G F`. G is smaller than X, so the loop updates only G, and X is multiplied
+    by the factors last.
+    """
     gram = x @ x.mT
     factors: list[Tensor] = []
     for _ in range(_N_ITERATIONS):

@@ -1,4 +1,4 @@
-"""Keep torch from computing in fewer bits where the numbers must be the chip's."""
+"""Say where computing in fewer bits is quicker, and keep torch from it where the numbers must be the chip's."""
 
 from __future__ import annotations
 
@@ -6,6 +6,15 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
+
+from spikerig.support.llvm import cpu_has
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Tell whether `device` multiplies in bfloat16 by itself. Where torch emulates that, it is many times slower."""
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return cpu_has("avx512bf16")
 
 
 @contextmanager

@@ -12,6 +12,7 @@ compiled loops. The terms are:
 - A *tap* is one position in the convolution's kernel. The *filters* are the weights, transformed from taps to points.
 - A *block* is a run of tiles that a thread takes at once, and a *plane* holds one point of a whole block.
 - A *vector* is 16 channels, and a *lane* is one channel of a vector.
+- A *pair* is two bfloat16 numbers in the place of one float32. Some CPUs multiply pairs at twice the rate.
 """
 
 from __future__ import annotations
@@ -26,13 +27,14 @@ from numba import get_num_threads
 from torch import Tensor
 
 from spikerig.models.kernels import buffers, winograd_loops
-from spikerig.models.kernels.winograd_intrinsics import LANES
+from spikerig.models.kernels.winograd_intrinsics import LANES, MULTIPLIES_PAIRS
 from spikerig.models.kernels.winograd_loops import CACHED_NUMBERS, Tiling
 from spikerig.models.kernels.winograd_schemes import SCHEMES, choose_scheme
 from spikerig.support.arrays import Array
 
 _MAX_BLOCK_SIZE = 256  # tiles, unless the layer is very wide
 _MAX_PARTIAL_SUMS = 2**27  # floats, over all threads: each thread sums into a separate copy of the filters' gradient
+_MIN_PAIRED_CHANNELS = 64  # in a narrower layer, making the pairs costs as much as they save
 _PADDING = -1  # in a table of pixels
 
 
@@ -44,29 +46,38 @@ def suits(x: Tensor, weight: Tensor, stride: int) -> bool:
     return x.is_cpu and x.dtype == torch.float32 and has_scheme and fills_vectors
 
 
-def convolve(x: Tensor, weight: Tensor, stride: int) -> Tensor:
+def convolve(x: Tensor, weight: Tensor, stride: int, allows_bfloat16: bool = False) -> Tensor:
     """Convolve images, and return them with their channels last. Ask `suits` first.
 
     Args:
         x: The images, as (..., H, W, C).
         weight: A 1x1 or 3x3 kernel, shaped as for torch's `conv2d`. A 3x3 one has a padding of 1.
         stride: The stride along both axes.
+        allows_bfloat16: Whether the factors of the products may be rounded to bfloat16, where that is quicker.
+            The result and the gradients then have errors of about 1 %.
     """
-    y: Tensor = _Convolve.apply(x.contiguous(), weight, stride)
+    in_pairs = allows_bfloat16 and _gains_from_pairs(weight)
+    y: Tensor = _Convolve.apply(x.contiguous(), weight, stride, in_pairs)
     return y
+
+
+def _gains_from_pairs(weight: Tensor) -> bool:
+    out_channels, in_channels, _, _ = weight.shape
+    has_even_vectors = in_channels % (2 * LANES) == 0 and out_channels % (2 * LANES) == 0
+    return MULTIPLIES_PAIRS and has_even_vectors and out_channels >= _MIN_PAIRED_CHANNELS
 
 
 class _Convolve(torch.autograd.Function):
     """Joins the compiled loops to autograd."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, stride: int) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, stride: int, in_pairs: bool) -> Tensor:
         *batch_shape, height, width, _ = x.shape
-        tiling = _plan_tiling(height, width, weight.shape, stride)
+        tiling = _plan_tiling(height, width, weight.shape, stride, in_pairs)
         y = buffers.empty(*batch_shape, math.ceil(height / stride), math.ceil(width / stride), len(weight))
         images = _as_images(x)
         input_planes, output_planes = _allocate_planes(tiling, n_threads=min(get_num_threads(), len(images)))
-        filters = _transform_weight(weight, tiling.scheme)
+        filters = _transform_weight(weight, tiling)
         winograd_loops.forward(tiling, images, filters, _as_images(y), input_planes, output_planes)
 
         ctx.save_for_backward(x, weight)
@@ -74,22 +85,24 @@ class _Convolve(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None, None]:
         x, weight = ctx.saved_tensors
         tiling = ctx.tiling
         images = _as_images(x)
         grad_y = _as_images(gradients[0].contiguous())
-        filters = _transform_weight(weight.transpose(0, 1), tiling.scheme)
-        n_threads = min(get_num_threads(), len(images), _MAX_PARTIAL_SUMS // filters.size)
+        filters = _transform_weight(weight.transpose(0, 1), tiling)
+        n_points = len(filters)
+        n_sums_per_point = weight.shape[0] * weight.shape[1]
+        n_threads = min(get_num_threads(), len(images), _MAX_PARTIAL_SUMS // (n_points * n_sums_per_point))
         n_threads = max(n_threads, 1)
 
         grad_x = buffers.empty(*x.shape)
-        grad_filters = buffers.empty(n_threads, *filters.shape)
+        grad_filters = buffers.empty(n_threads, n_points, n_sums_per_point)
         input_planes, output_planes = _allocate_planes(tiling, n_threads)
         winograd_loops.backward(
             tiling, images, filters, grad_y, _as_images(grad_x), grad_filters.numpy(), input_planes, output_planes
         )
-        return grad_x, _weight_gradient(grad_filters, tiling, weight.shape), None
+        return grad_x, _weight_gradient(grad_filters, tiling, weight.shape), None, None
 
 
 def _as_images(x: Tensor) -> Array:
@@ -98,7 +111,7 @@ def _as_images(x: Tensor) -> Array:
 
 
 @cache
-def _plan_tiling(height: int, width: int, weight_shape: torch.Size, stride: int) -> Tiling:
+def _plan_tiling(height: int, width: int, weight_shape: torch.Size, stride: int, in_pairs: bool) -> Tiling:
     """Cut a layer whose input is `height` by `width` pixels into tiles and blocks."""
     out_channels, in_channels, kernel_size, _ = weight_shape
     scheme = choose_scheme(kernel_size, stride)
@@ -118,8 +131,11 @@ def _plan_tiling(height: int, width: int, weight_shape: torch.Size, stride: int)
     block_size = min(CACHED_NUMBERS // (input_side**2 * in_channels), _MAX_BLOCK_SIZE)
     # A wide layer's filters do not stay in the cache, so each pass over them must serve more tiles.
     block_size = max(block_size, out_channels // 4)
-    block_size = math.ceil(block_size / LANES) * LANES
-    return Tiling(scheme, input_pixels, output_pixels, in_channels // LANES, out_channels // LANES, block_size)
+    least_tiles = 2 * LANES if in_pairs else LANES
+    block_size = math.ceil(block_size / least_tiles) * least_tiles
+    n_input_vectors = in_channels // LANES
+    n_output_vectors = out_channels // LANES
+    return Tiling(scheme, input_pixels, output_pixels, n_input_vectors, n_output_vectors, block_size, in_pairs)
 
 
 def _pixel_table(tops: Array, lefts: Array, side: int, image_shape: tuple[int, int, int]) -> Array:
@@ -155,14 +171,22 @@ def _kernel_transform(scheme: int, n_copies: int = 1) -> Tensor:
     return both_dimensions.repeat(n_copies, 1)
 
 
-def _transform_weight(weight: Tensor, scheme: int) -> Array:
-    """Return the filters for a weight: a row for each point, laid out as (vector of outputs, input, lane)."""
-    by_vector = weight.unflatten(0, (-1, LANES))  # (vector, lane, input, tap's row, tap's column)
-    n_taps = math.prod(weight.shape[2:])
-    taps = by_vector.permute(3, 4, 0, 2, 1).reshape(n_taps, -1)
-    transform = _kernel_transform(scheme)
-    filters = buffers.empty(len(transform), taps.shape[1])
-    return torch.mm(transform, taps, out=filters).numpy()
+def _transform_weight(weight: Tensor, tiling: Tiling) -> Array:
+    """Return the filters for a weight: a row for each point, laid out as (vector of outputs, input, lane).
+
+    In pairs, there are half as many inputs: each of an even vector is joined with its like in the next vector.
+    """
+    transform = _kernel_transform(tiling.scheme)
+    taps = weight.flatten(2).unflatten(0, (-1, LANES))  # (vector, lane, input, tap)
+    if tiling.in_pairs:
+        transform = transform.bfloat16()
+        taps = taps.bfloat16().unflatten(2, (-1, 2, LANES))  # (vector, lane, pair of vectors, which, input, tap)
+        taps = taps.permute(5, 0, 2, 4, 1, 3).flatten(1)
+    else:
+        taps = taps.permute(3, 0, 2, 1).flatten(1)
+    filters = buffers.empty(len(transform), taps[0].nbytes // torch.float32.itemsize)
+    torch.mm(transform, taps, out=filters.view(taps.dtype))
+    return filters.numpy()
 
 
 def _weight_gradient(grad_filters: Tensor, tiling: Tiling, weight_shape: torch.Size) -> Tensor:

@@ -2,7 +2,8 @@
 
 A *vector* is 16 float32 numbers, one for each of 16 channels, and a *square* is 16 consecutive vectors.
 A *tile* is a small patch of an image. Winograd's transform turns it into *points*, and a *plane* is scratch memory
-that holds one point of many tiles.
+that holds one point of many tiles. A *pair* is two bfloat16 numbers in the place of one float32. Some CPUs multiply
+pairs, and add up both products, as quickly as they multiply single numbers.
 
 Each function here is, or makes, a Numba intrinsic: a function for compiled code to call, whose body is emitted
 instruction by instruction. An intrinsic has two parts. The outer one takes the types of the arguments, and returns
@@ -21,14 +22,18 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from spikerig.support.arrays import Array
-from spikerig.support.llvm import cpu_has, pointers, splat
+from spikerig.support.llvm import call_by_name, cpu_has, pointers, splat
 
 LANES = 16  # numbers in a vector
 SQUARE = LANES * LANES  # numbers in a square
 # The rows of a product that are computed at once. Their sums fill 8 registers, which keeps two multipliers busy.
 ROWS = 8 if cpu_has("avx512f") else 4
+MULTIPLIES_PAIRS = cpu_has("avx512bf16")
+PAIRED_ROWS = 16  # the same for pairs, whose products take longer to arrive
 
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
+_WORDS = ir.VectorType(ir.IntType(32), LANES)
+_HALF_BITS = 16  # a bfloat16 is the upper half of a float32
 _FLOAT_BYTES = 4
 _MAY_FUSE = ("contract",)  # lets LLVM join a multiplication and an addition into one instruction
 
@@ -90,7 +95,7 @@ def make_tile_transform(matrix: Array, to_planes: bool, accumulates: bool = Fals
     return intrinsic(transform)
 
 
-def make_multiplier(transposed: bool) -> Any:
+def make_multiplier(transposed: bool, in_pairs: bool = False) -> Any:
     """Make an intrinsic that computes `ROWS` rows of the matrix product `c = a @ b`. Each row is one vector.
 
     The intrinsic is `multiply(a, a_at, a_stride, b, b_at, c, c_at, n_squares, accumulates)`. `b` is `n_squares`
@@ -98,7 +103,10 @@ def make_multiplier(transposed: bool) -> Any:
 
     Args:
         transposed: Whether each square of `a` is stored transposed.
+        in_pairs: Whether `a` and `b` hold pairs. It then computes `PAIRED_ROWS` rows.
     """
+    n_rows = PAIRED_ROWS if in_pairs else ROWS
+    add_product = _add_products_of_pairs if in_pairs else _add_product
     row_stride = 1 if transposed else LANES
     column_stride = LANES if transposed else 1
 
@@ -112,7 +120,7 @@ def make_multiplier(transposed: bool) -> Any:
             a_start = builder.gep(a, [a_at])
             b_start = builder.gep(b, [b_at])
             c_start = builder.gep(c, [c_at])
-            c_rows = [builder.gep(c_start, [index(row * LANES)]) for row in range(ROWS)]
+            c_rows = [builder.gep(c_start, [index(row * LANES)]) for row in range(n_rows)]
 
             # LLVM keeps these variables in registers. They start at zero.
             sums = [cgutils.alloca_once_value(builder, _VECTOR(None)) for _ in c_rows]
@@ -127,7 +135,7 @@ def make_multiplier(transposed: bool) -> Any:
                     b_row = _load(builder, builder.gep(b_square, [index(k * LANES)]))
                     for row, total in enumerate(sums):
                         a_entry = builder.load(builder.gep(a_square, [index(row * row_stride + k * column_stride)]))
-                        _add_product(builder, total, splat(builder, a_entry, _VECTOR), b_row)
+                        add_product(builder, total, splat(builder, a_entry, _VECTOR), b_row)
 
             for total, c_row in zip(sums, c_rows, strict=True):
                 _store(builder, builder.load(total), c_row)
@@ -137,6 +145,30 @@ def make_multiplier(transposed: bool) -> Any:
         return types.void(a, offset, offset, b, offset, c, offset, offset, types.boolean), generate
 
     return intrinsic(multiply)
+
+
+@intrinsic
+def pair_squares(_: Any, source: Any, first_at: Any, second_at: Any, target: Any, target_at: Any) -> Any:
+    """Round two squares of `source` to bfloat16, and store them in `target` as one square of pairs."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        _, first_at, second_at, _, target_at = args
+        source, target = _array_pointers(context, builder, signature, args)
+        half_bits = _WORDS([_HALF_BITS] * LANES)
+
+        def rounded(at: Any) -> Any:
+            bits = builder.bitcast(_load(builder, builder.gep(source, [at])), _WORDS)
+            return builder.lshr(builder.add(bits, _WORDS([1 << (_HALF_BITS - 1)] * LANES)), half_bits)
+
+        for row in range(LANES):
+            row_at = first_at.type(row * LANES)
+            lower = rounded(builder.add(first_at, row_at))
+            upper = builder.shl(rounded(builder.add(second_at, row_at)), half_bits)
+            pairs = builder.bitcast(builder.or_(lower, upper), _VECTOR)
+            _store(builder, pairs, builder.gep(target, [builder.add(target_at, row_at)]))
+        return context.get_dummy_value()
+
+    return types.void(source, types.intp, types.intp, target, types.intp), generate
 
 
 def _array_pointers(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:
@@ -165,6 +197,14 @@ def _add_product(builder: Any, variable: Any, left: Any, right: Any) -> None:
     before = builder.load(variable)
     product = builder.fmul(left, right, flags=_MAY_FUSE)
     builder.store(builder.fadd(before, product, flags=_MAY_FUSE), variable)
+
+
+def _add_products_of_pairs(builder: Any, variable: Any, left: Any, right: Any) -> None:
+    """Emit `variable += left[0] * right[0] + left[1] * right[1]`, where each lane of both holds a pair."""
+    # llvmlite has no type for bfloat16. LLVM also reads this call in its first form, which took the pairs as integers.
+    factors = [builder.bitcast(vector, _WORDS) for vector in (left, right)]
+    total = call_by_name(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _VECTOR, builder.load(variable), *factors)
+    builder.store(total, variable)
 
 
 def _load(builder: Any, address: Any) -> Any:

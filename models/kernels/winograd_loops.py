@@ -11,6 +11,8 @@ The words that they use:
   channels, and a *lane* is one channel of a vector.
 - A *square* is one vector for each of 16 tiles, or of 16 input channels. The matrix products work in whole squares.
 - A *scheme* is the set of transforms for one kernel size and stride. The *filters* are the transformed weights.
+- A *pair* is two bfloat16 numbers in the place of one float32. A layer may multiply *in pairs*: each two squares along
+  the axis that a product sums over become one, which halves its work. The sums are still in float32.
 - A *side* is the input or the output of the convolution.
 
 `images` are matrices with one row for each image, which is flattened from (H, W, C). `planes` have one row for each
@@ -24,7 +26,16 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit, prange
 
-from spikerig.models.kernels.winograd_intrinsics import LANES, ROWS, SQUARE, make_multiplier, make_tile_transform
+from spikerig.models.kernels.winograd_intrinsics import (
+    LANES,
+    MULTIPLIES_PAIRS,
+    PAIRED_ROWS,
+    ROWS,
+    SQUARE,
+    make_multiplier,
+    make_tile_transform,
+    pair_squares,
+)
 from spikerig.models.kernels.winograd_schemes import POINTWISE, SCHEMES, STRIDE_1, STRIDE_2
 from spikerig.support.arrays import Array
 from spikerig.support.jit import kernel
@@ -51,6 +62,9 @@ _add_gradient_stride_1 = make_tile_transform(SCHEMES[STRIDE_1].input_transform.T
 _add_gradient_stride_2 = make_tile_transform(SCHEMES[STRIDE_2].input_transform.T, to_planes=False, accumulates=True)
 _multiply = make_multiplier(transposed=False)
 _multiply_transposed = make_multiplier(transposed=True)
+# A CPU without the instruction could not compile these, and never calls them.
+_multiply_pairs = make_multiplier(transposed=False, in_pairs=MULTIPLIES_PAIRS)
+_multiply_pairs_transposed = make_multiplier(transposed=True, in_pairs=MULTIPLIES_PAIRS)
 
 
 class Tiling(NamedTuple):
@@ -63,7 +77,8 @@ class Tiling(NamedTuple):
         output_pixels: The same for the output.
         n_input_vectors: The number of input channels, in vectors.
         n_output_vectors: The number of output channels, in vectors.
-        block_size: The number of tiles in a block, which is a multiple of `LANES`.
+        block_size: The number of tiles in a block, which is a multiple of `LANES`, or in pairs of twice that.
+        in_pairs: Whether to multiply in pairs. The filters then hold pairs, from two vectors of channels each.
     """
 
     scheme: int
@@ -72,16 +87,17 @@ class Tiling(NamedTuple):
     n_input_vectors: int
     n_output_vectors: int
     block_size: int
+    in_pairs: bool
 
 
 @kernel(parallel=True)
 def forward(tiling: Tiling, x: Array, filters: Array, y: Array, input_planes: Array, output_planes: Array) -> None:
     """Convolve the images `x` into the images `y`. The planes are scratch space, with a set for each thread."""
     # Numba cannot hand a named tuple to a parallel loop, so each thread puts it together again.
-    scheme, input_pixels, output_pixels, n_input_vectors, n_output_vectors, block_size = tiling
+    scheme, input_pixels, output_pixels, n_input_vectors, n_output_vectors, block_size, in_pairs = tiling
     n_threads = len(input_planes)
     for thread in prange(n_threads):
-        layer = Tiling(scheme, input_pixels, output_pixels, n_input_vectors, n_output_vectors, block_size)
+        layer = Tiling(scheme, input_pixels, output_pixels, n_input_vectors, n_output_vectors, block_size, in_pairs)
         inputs = input_planes[thread]
         outputs = output_planes[thread]
         begin, end = _tiles_of_thread(layer, len(x), thread, n_threads)
@@ -108,10 +124,10 @@ def backward(
     `transposed_filters` lead from the output channels to the input channels. `grad_filters` has an entry for each
     thread, which sums over that thread's own images.
     """
-    scheme, input_pixels, output_pixels, n_input_vectors, n_output_vectors, block_size = tiling
+    scheme, input_pixels, output_pixels, n_input_vectors, n_output_vectors, block_size, in_pairs = tiling
     n_threads = len(input_planes)
     for thread in prange(n_threads):
-        layer = Tiling(scheme, input_pixels, output_pixels, n_input_vectors, n_output_vectors, block_size)
+        layer = Tiling(scheme, input_pixels, output_pixels, n_input_vectors, n_output_vectors, block_size, in_pairs)
         inputs = input_planes[thread]
         outputs = output_planes[thread]
         begin, end = _tiles_of_thread(layer, len(x), thread, n_threads)
@@ -135,7 +151,7 @@ def _images_to_planes(tiling: Tiling, side: int, images: Array, first_tile: int,
     scheme = tiling.scheme
     plane_size = planes.shape[1]
     spare = np.zeros(LANES, np.float32)
-    for i in range(_n_squares(n_tiles) * LANES):
+    for i in range(_n_squares(tiling, n_tiles) * LANES):
         if i < n_tiles:
             image, tile = divmod(first_tile + i, tiles_per_image)
         else:  # the products take whole squares, so fill the last square with zeros, from the all-padding tile
@@ -201,16 +217,27 @@ def _apply_filters(
     n_source_vectors = tiling.n_input_vectors if source_side == _INPUT else tiling.n_output_vectors
     n_target_vectors = tiling.n_output_vectors if source_side == _INPUT else tiling.n_input_vectors
     vector_stride = tiling.block_size * LANES  # from one vector of channels to the next, within a plane
+    pairs = _empty_plane(source)
+    n_paired_vectors = n_source_vectors // 2
     for point in range(len(source)):
         _read_ahead(tiling, needed_next, first_tile, point)
+        plane_at = point * source.shape[1]
+        if tiling.in_pairs:
+            _pair_channels(tiling, source, plane_at, n_paired_vectors, n_tiles, pairs)
         for vector in range(n_target_vectors):
-            filters_at = point * filters.shape[1] + vector * n_source_vectors * SQUARE
-            for tile in range(0, n_tiles, ROWS):
-                source_at = point * source.shape[1] + tile * LANES
-                target_at = point * target.shape[1] + vector * vector_stride + tile * LANES
-                _multiply(
-                    source, source_at, vector_stride, filters, filters_at, target, target_at, n_source_vectors, False
-                )
+            filters_at = point * filters.shape[1] + vector * (filters.shape[1] // n_target_vectors)
+            for tile in range(0, n_tiles, PAIRED_ROWS if tiling.in_pairs else ROWS):
+                at = tile * LANES
+                target_at = point * target.shape[1] + vector * vector_stride + at
+                if tiling.in_pairs:
+                    _multiply_pairs(
+                        pairs, at, vector_stride, filters, filters_at, target, target_at, n_paired_vectors, False
+                    )
+                else:
+                    at += plane_at
+                    _multiply(
+                        source, at, vector_stride, filters, filters_at, target, target_at, n_source_vectors, False
+                    )
 
 
 @kernel()
@@ -221,23 +248,67 @@ def _sum_grad_filters(
     sums: Array,
     first_tile: int,
     n_tiles: int,
-    accumulates: bool,
+    adds: bool,
     needed_next: tuple[Array, ...],
 ) -> None:
-    """Sum the gradient of each point's filters over a block: `inputs.T @ gradients`, for the planes of each."""
-    n_squares = _n_squares(n_tiles)
+    """Sum the gradient of each point's filters over a block: `inputs.T @ gradients`, for the planes of each.
+
+    With `adds`, it adds to what `sums` holds already.
+    """
+    n_squares = _n_squares(tiling, n_tiles)
     n_channels = tiling.n_input_vectors * LANES
     vector_stride = tiling.block_size * LANES
+    input_pairs = _empty_plane(inputs)
+    gradient_pairs = _empty_plane(gradients)
     for point in range(len(inputs)):
         _read_ahead(tiling, needed_next, first_tile, point)
+        inputs_at = point * inputs.shape[1]
+        gradients_at = point * gradients.shape[1]
+        if tiling.in_pairs:
+            _pair_tiles(tiling, inputs, inputs_at, tiling.n_input_vectors, n_squares // 2, input_pairs)
+            _pair_tiles(tiling, gradients, gradients_at, tiling.n_output_vectors, n_squares // 2, gradient_pairs)
         for vector in range(tiling.n_output_vectors):
-            gradients_at = point * gradients.shape[1] + vector * vector_stride
-            for channel in range(0, n_channels, ROWS):
-                inputs_at = point * inputs.shape[1] + channel // LANES * vector_stride + channel % LANES
+            for channel in range(0, n_channels, PAIRED_ROWS if tiling.in_pairs else ROWS):
+                channel_at = channel // LANES * vector_stride + channel % LANES
+                vector_at = vector * vector_stride
                 sums_at = point * sums.shape[1] + (vector * n_channels + channel) * LANES
-                _multiply_transposed(
-                    inputs, inputs_at, SQUARE, gradients, gradients_at, sums, sums_at, n_squares, accumulates
-                )
+                if tiling.in_pairs:
+                    _multiply_pairs_transposed(
+                        input_pairs, channel_at, SQUARE, gradient_pairs, vector_at, sums, sums_at, n_squares // 2, adds
+                    )
+                else:
+                    channel_at += inputs_at
+                    vector_at += gradients_at
+                    _multiply_transposed(
+                        inputs, channel_at, SQUARE, gradients, vector_at, sums, sums_at, n_squares, adds
+                    )
+
+
+@njit(inline="always")
+def _pair_channels(tiling: Tiling, planes: Array, plane_at: int, n_pairs: int, n_tiles: int, pairs: Array) -> None:
+    """Fill `pairs` from one plane, by joining each two vectors of channels."""
+    vector_stride = tiling.block_size * LANES
+    for pair in range(n_pairs):
+        for tiles_at in range(0, n_tiles * LANES, SQUARE):
+            first_at = plane_at + 2 * pair * vector_stride + tiles_at
+            pair_squares(planes, first_at, first_at + vector_stride, pairs, pair * vector_stride + tiles_at)
+
+
+@njit(inline="always")
+def _pair_tiles(tiling: Tiling, planes: Array, plane_at: int, n_vectors: int, n_pairs: int, pairs: Array) -> None:
+    """Fill `pairs` from one plane, by joining each two squares of tiles."""
+    for vector in range(n_vectors):
+        vector_at = vector * tiling.block_size * LANES
+        for pair in range(n_pairs):
+            first_at = plane_at + vector_at + 2 * pair * SQUARE
+            pair_squares(planes, first_at, first_at + SQUARE, pairs, vector_at + pair * SQUARE)
+
+
+@njit(inline="always")
+def _empty_plane(planes: Array) -> Array:
+    """Return room for one of the `planes`. It starts on a line of the cache, so that no vector straddles two."""
+    memory = np.empty(planes.shape[1] + LANES, np.float32)
+    return memory[LANES - memory.ctypes.data // memory.itemsize % LANES :]
 
 
 @njit(inline="always")
@@ -272,6 +343,7 @@ def _tiles_per_image(tiling: Tiling) -> int:
 
 
 @njit(inline="always")
-def _n_squares(n_tiles: int) -> int:
-    """Return the number of squares, of `LANES` tiles each, that it takes to hold `n_tiles`."""
-    return (n_tiles + LANES - 1) // LANES
+def _n_squares(tiling: Tiling, n_tiles: int) -> int:
+    """Return the number of squares, of `LANES` tiles each, that hold `n_tiles`. For pairs, it is an even number."""
+    n_squares = (n_tiles + LANES - 1) // LANES
+    return n_squares + n_squares % 2 if tiling.in_pairs else n_squares

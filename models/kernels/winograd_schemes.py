@@ -60,12 +60,12 @@ def _toom_cook(points: list[float], n_taps: int) -> Scheme:
     zero_at_every_point = np.poly(points)[::-1]
     input_transform = np.vstack([interpolation, zero_at_every_point])
 
-    # Lagrange interpolation divides polynomial i by its value at point i. That division goes into the kernel's
-    # transform instead, so that the input's transform keeps whole numbers.
+    # Lagrange interpolation divides polynomial i by its value at point i. That division goes into the output's
+    # transform instead, so that the kernel's transform keeps numbers that bfloat16 holds exactly.
     powers = np.vander(points, len(points) + 1, increasing=True)
     values_at_own_point = np.append(np.diag(interpolation @ powers.T), 1)
-    kernel_transform = _evaluation_matrix(points, n_taps) / values_at_own_point[:, None]
-    return Scheme(input_transform, kernel_transform, _evaluation_matrix(points, _N_OUTPUTS).T)
+    output_transform = _evaluation_matrix(points, _N_OUTPUTS).T / values_at_own_point
+    return Scheme(input_transform, _evaluation_matrix(points, n_taps), output_transform)
 
 
 def _evaluation_matrix(points: list[float], n_coefficients: int) -> Array:
@@ -95,6 +95,7 @@ def _strided_scheme() -> Scheme:
 
 SCHEMES = {
     POINTWISE: Scheme(np.ones((1, 1)), np.ones((1, 1)), np.ones((1, 1))),
-    STRIDE_1: _toom_cook([0, 1, -1, 2, -2], n_taps=3),
+    # These points magnify rounding errors about half as much as the usual 0, 1, -1, 2 and -2.
+    STRIDE_1: _toom_cook([0, 0.75, -0.75, 1.5, -1.5], n_taps=3),
     STRIDE_2: _strided_scheme(),
 }
