@@ -1,11 +1,12 @@
 """Make every check and measurement that needs a GPU, in calls of limited length. `make gpu` runs this.
 
-    python benchmarks/gpu.py [--data cifar100] [--minutes 9] [--training-minutes 20]
+    python benchmarks/gpu.py [--data cifar100] [--minutes 9] [--training-minutes 20 | --epochs N]
 
 Each call goes on where the last one stopped, and says whether another is needed. All that it knows is in `--folder`.
 """
 
 import argparse
+import math
 import subprocess
 import sys
 import time
@@ -14,10 +15,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
+TESTS = [ROOT / "tests" / name for name in ("sim/test_cuda.py", "models/test_sew.py", "host/test_gpu_training.py")]
 SPIKERIG = [sys.executable, "-m", "spikerig"]
-# The paper's depth, neurons and augmentation, with our optimiser and a batch that fills a large GPU.
-RECIPE = "--model sew34 --neuron lif --batch-size 256 --shift 4 --flip --mixup 0.2 --autoaugment"
-TRIAL_EPOCHS = 3
+# The paper's augmentation, with our optimiser, a loss at each step, and a batch that fills a large GPU.
+RECIPE = "--model sew18 --batch-size 512 --shift 4 --flip --mixup 0.2 --autoaugment --time-weights 1,1,1,1"
+ONE_STEP_SHARE = 0.7  # of the epochs
+N_VALIDATIONS = 12
+TRIAL_EPOCHS = 20
+TRIAL_VALIDATES_EVERY = 7  # so that it validates in the middle and at the end of its epochs with one time step
 LEAST_EPOCHS = 1
 
 
@@ -28,21 +33,20 @@ class Job(NamedTuple):
     command: list[str]
 
 
-def train_command(options: argparse.Namespace, name: str, epochs: int) -> list[str]:
+def train_command(options: argparse.Namespace, name: str, epochs: int, validate_every: int) -> list[str]:
     """Return the command that trains the run called `name`, or that resumes it."""
     settings = [*options.recipe.split(), "--device", options.device, "--epochs", str(epochs)]
+    settings += ["--one-step-epochs", str(int(ONE_STEP_SHARE * epochs)), "--validate-every", str(validate_every)]
     return [*SPIKERIG, "train", "--data", options.data, *settings, "--out", str(options.folder / name), "--overwrite"]
 
 
 def epochs_that_fit(trial: Path, minutes: float) -> int:
-    """Return the epochs that take `minutes`, at the pace of a trial run. Its first epoch also compiled the kernels.
-
-    The later ones include the slower steps on the chip's grid, so the estimate errs towards finishing early.
-    """
+    """Return the epochs that take `minutes`, at the pace of the trial run."""
     from spikerig.host.learning.runs import Run
 
-    first, *later = Run.open(trial).info.training
-    seconds_per_epoch = (later[-1]["seconds"] - first["seconds"]) / len(later)
+    first_half, one_step, whole = (row["seconds"] for row in Run.open(trial).info.training)
+    second_half = one_step - first_half  # the first half also compiled the kernels
+    seconds_per_epoch = (whole - first_half + second_half) / TRIAL_EPOCHS
     return max(int(60 * minutes / seconds_per_epoch), LEAST_EPOCHS)
 
 
@@ -51,11 +55,13 @@ def jobs(options: argparse.Namespace) -> Iterator[Job]:
     targets = "torch"
     if options.device != "cpu":
         targets = "cuda,torch"
-        yield Job("tests", [sys.executable, "-m", "pytest", "--quiet", "-k", "cuda", str(ROOT / "tests")])
+        yield Job("tests", [sys.executable, "-m", "pytest", "--quiet", "-k", "cuda", *map(str, TESTS)])
         yield Job("speed", [sys.executable, str(ROOT / "benchmarks" / "training.py"), "--gpu"])
-    yield Job("trial", train_command(options, "trial", TRIAL_EPOCHS))
-    epochs = epochs_that_fit(options.folder / "trial", options.training_minutes)
-    yield Job("training", train_command(options, "run", epochs))
+    epochs = options.epochs
+    if epochs is None:
+        yield Job("trial", train_command(options, "trial", TRIAL_EPOCHS, TRIAL_VALIDATES_EVERY))
+        epochs = epochs_that_fit(options.folder / "trial", options.training_minutes)
+    yield Job("training", train_command(options, "run", epochs, math.ceil(epochs / N_VALIDATIONS)))
     check = ["conform", str(options.folder / "run"), "--against", targets, "--data", options.data, "--limit", "8"]
     yield Job("conformance", [*SPIKERIG, *check])
 
@@ -88,6 +94,7 @@ def parse(words: list[str]) -> argparse.Namespace:
     parser.add_argument("--folder", type=Path, default=Path("runs/gpu"))
     parser.add_argument("--minutes", type=float, default=9, help="the longest that this call may take")
     parser.add_argument("--training-minutes", type=float, default=20, help="over all the calls")
+    parser.add_argument("--epochs", type=int, help="in place of those minutes")
     parser.add_argument("--recipe", default=RECIPE, help="options of `spikerig train`")
     parser.add_argument("--device", default="cuda", help="with cpu, it rehearses the training and its check")
     return parser.parse_args(words)

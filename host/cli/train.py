@@ -90,6 +90,11 @@ def train(
     one_step_epochs: Annotated[
         int, Option(help="Show each picture for one time step in so many of the first epochs, which is quicker.")
     ] = 0,
+    validate_every: Annotated[int, Option(help="Score the validation split after every so many epochs.")] = 1,
+    teacher: Annotated[
+        str | None,
+        Option(help="A pretrained ordinary network to learn from, such as facebook/dinov2-small, or its folder."),
+    ] = None,
     shift: Annotated[int | None, Option(help="Move images by up to this many pixels. Default: in long runs.")] = None,
     flip: Annotated[bool | None, Option(help="Mirror images. Default: only for the named photo sets.")] = None,
     mixup: Annotated[float, Option(help="Mixup's alpha, such as 0.2.")] = 0.0,
@@ -150,6 +155,7 @@ def train(
             "validation_accuracy": info.validation_accuracy,
             "test_accuracy": info.test_accuracy,
             "measure": info.measure,
+            "teacher": info.teacher,
         }
         if cluster.is_first():  # only that process is sure to have the run's files
             if info.fine_tuning:
@@ -161,6 +167,8 @@ def train(
                 f"On the test split, the {info.bits}-bit network's {measure.title} is "
                 f"{measure.show(info.test_accuracy)}, by {READOUTS[rule]}. The run is in {out}."
             )
+            if info.teacher:
+                output.say(f"It learned from the teacher {info.teacher}, so say that beside any figure of it.")
 
 
 def _show_fine_tuning(output: Output, info: RunInfo, summary: FineTuning) -> None:

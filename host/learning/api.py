@@ -161,6 +161,8 @@ def evolve(
 
 def _recipe(options: Mapping[str, Any]) -> Recipe:
     settings = _own(Recipe, options)
+    if settings.get("teacher"):
+        settings["teacher"] = os.fspath(settings["teacher"])
     settings.setdefault("least_steps", 0 if "epochs" in options else _LEAST_STEPS)
     return Recipe(**settings)
 

@@ -35,6 +35,8 @@ def with_picture_settings(recipe: Recipe, data: Dataset) -> Recipe:
         raise InputError(f"A shift of {shift} would move a {width}x{height} image out of sight.")
     if recipe.autoaugment and not _has_byte_images(data):
         raise InputError("AutoAugment takes grey or colour images of bytes, from 0 to 255: pass --no-autoaugment.")
+    if recipe.teacher and not _has_byte_images(data):
+        raise InputError("A teacher takes grey or colour images of bytes, from 0 to 255: leave --teacher out.")
     flip = data.mirrors if recipe.flip is None else recipe.flip
     return replace(recipe, shift=shift, flip=flip)
 

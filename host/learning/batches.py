@@ -25,6 +25,7 @@ Augmentation: TypeAlias = SampleAugmentation | SequenceAugmentation
 
 _DEFAULT_BATCH_SIZE = 64
 _BATCHES_SORTED_TOGETHER = 4  # with more, a batch would hold only the classes that have its length
+_HIGH_PRIORITY = -1
 _MAX_SHARE_OF_GPU = 0.25  # the data is kept on the GPU only if it takes less than this share of the free memory
 
 
@@ -33,7 +34,8 @@ class Batch(NamedTuple):
 
     Attributes:
         samples: The samples. Sequences are padded to the longest.
-        targets: Their labels, as `Split.y` has them. After Mixup, each sample has a probability for each class.
+        targets: Their labels, as `Split.y` has them. After Mixup or from a teacher, each has a probability for
+            each class.
         lengths: The number of steps of each sequence, if they may differ.
     """
 
@@ -52,6 +54,7 @@ class Batches:
         n_classes: The number of classes.
         device: Where the batches are wanted.
         augment: The random changes that suit this kind of sample, if there are any.
+        soft_targets: For each sample, a probability for each class, to give in place of its label.
 
     Attributes:
         batch_size: The number of samples in a batch, over all processes.
@@ -66,6 +69,7 @@ class Batches:
         n_classes: int,
         device: torch.device,
         augment: Augmentation | None,
+        soft_targets: Array | None = None,
     ) -> None:
         self.indices = indices
         self.recipe = recipe
@@ -81,7 +85,9 @@ class Batches:
         self._takes_sequences = split.lengths is not None or isinstance(augment, SequenceAugmentation)
         self._is_on_gpu = not self._takes_sequences and _fits_on_gpu(split, device)
         self._samples: Any = torch.tensor(split.x, device=device) if self._is_on_gpu else split.x
-        self._labels: Any = torch.tensor(split.y, device=device) if self._is_on_gpu else split.y
+        targets = split.y if soft_targets is None else soft_targets
+        self._targets: Any = torch.tensor(targets, device=device) if self._is_on_gpu else targets
+        self._own_stream = torch.cuda.Stream(device, priority=_HIGH_PRIORITY) if self._is_on_gpu else None
         self._shuffled_pass: int | None = None
         self._shuffled_indices: Any = None
 
@@ -90,6 +96,19 @@ class Batches:
 
         `is_late` says that training is nearly over, which makes the changes to sequences milder.
         """
+        if self._own_stream is None:
+            return self._draw(step, rank, n_processes, is_late)
+        # AutoAugment often waits for the GPU. On a stream of its own, it need not wait for the last training step too.
+        with torch.cuda.stream(self._own_stream):
+            batch = self._draw(step, rank, n_processes, is_late)
+        main_stream = torch.cuda.current_stream(self.device)
+        main_stream.wait_stream(self._own_stream)
+        for tensor in batch:
+            if tensor is not None:
+                tensor.record_stream(main_stream)  # so that its memory is not used again while that stream reads it
+        return batch
+
+    def _draw(self, step: int, rank: int, n_processes: int, is_late: bool) -> Batch:
         pass_number, position = divmod(step, self.n_per_pass)
         first = position * self.batch_size
         whole_batch = self._order_of_pass(pass_number)[first : first + self.batch_size]
@@ -101,7 +120,7 @@ class Batches:
         if self._takes_sequences:
             batch = self._as_tensors(self._sequences(own_share, seed, is_late))
         else:
-            batch = self._as_tensors((self._samples[own_share], self._labels[own_share]))
+            batch = self._as_tensors((self._samples[own_share], self._targets[own_share]))
         if self.augment is not None and not isinstance(self.augment, SequenceAugmentation):
             batch = batch._replace(samples=self.augment(batch.samples, self.recipe))
         if self.recipe.mixup and self._has_sample_classes:
@@ -161,4 +180,7 @@ def _mix_up(batch: Batch, alpha: float, n_classes: int) -> Batch:
         return own.roll(1, dims=0).lerp(own, own_weight)
 
     lengths = None if batch.lengths is None else batch.lengths.maximum(batch.lengths.roll(1))
-    return Batch(blend(batch.samples), blend(torch.nn.functional.one_hot(batch.targets, n_classes)), lengths)
+    probabilities = batch.targets
+    if not probabilities.is_floating_point():
+        probabilities = torch.nn.functional.one_hot(batch.targets, n_classes)
+    return Batch(blend(batch.samples), blend(probabilities), lengths)

@@ -138,8 +138,8 @@ class Recurrent(Family[RecurrentConfig]):
         return Recurrent(sequence_defaults.config_for(data, self.config))
 
     def recipe_for(self, data: Dataset, recipe: Recipe) -> Recipe:
-        if recipe.shift is not None or recipe.flip is not None or recipe.autoaugment:
-            raise InputError("--shift, --flip and --autoaugment are for SEW ResNets, and not for an RSNN.")
+        if recipe.shift is not None or recipe.flip is not None or recipe.autoaugment or recipe.teacher:
+            raise InputError("--shift, --flip, --autoaugment and --teacher are for SEW ResNets, and not for an RSNN.")
         if recipe.time_weights or recipe.population == "time-ratios":
             raise InputError("An RSNN takes sequences of any length, so its loss has no weights for the time steps.")
         if recipe.mixup and (data.train.is_regression or data.train.labels_each_step):

@@ -134,7 +134,7 @@ def fine_tune(
             validation_accuracy=accuracy,
             test_accuracy=score(chip, data.test, fastest_target()).accuracy,
             training=checkpoints.history,
-            settings={"training": asdict(recipe)},
+            settings=training.stored_settings(recipe, start.parent),
             measure=measure_name(data.train),
             grouping=asdict(grouping) if grouping else None,
             fine_tuning=summary,
@@ -216,8 +216,8 @@ def _recipe_for(net: Network, data: Dataset, recipe: Recipe) -> Recipe:
         raise InputError("--size does not apply to a network that is fine-tuned, whose input has a size already.")
     if _takes_pictures(net, data):
         recipe = with_picture_settings(recipe, data)
-    elif recipe.shift is not None or recipe.flip is not None or recipe.autoaugment:
-        raise InputError("--shift, --flip and --autoaugment are for still pictures.")
+    elif recipe.shift is not None or recipe.flip is not None or recipe.autoaugment or recipe.teacher:
+        raise InputError("--shift, --flip, --autoaugment and --teacher are for still pictures.")
     if recipe.mixup and (data.train.is_regression or data.train.labels_each_step):
         raise InputError("Mixup needs one class for each sample.")
     if recipe.time_weights or recipe.population == "time-ratios":

@@ -67,6 +67,8 @@ class Recipe:
         finetune_epochs: The epochs of each fine-tuned member, or of the training that follows `pretrain`.
         seed: The seed of every random draw.
         one_step_epochs: How many of the first epochs show each still picture for only one time step, which is quicker.
+        validate_every: The epochs between scores on the validation split. The last epoch is always scored.
+        teacher: A pretrained ordinary network to learn from: its name on the Hugging Face hub, or its folder.
 
     Example:
         >>> recipe = Recipe(epochs=20, bits=4)
@@ -92,12 +94,15 @@ class Recipe:
     seed: int = 0
     augment: bool = True
     one_step_epochs: int = 0
+    validate_every: int = 1
+    teacher: str | None = None
 
     def __post_init__(self) -> None:
         check_choice("optimizer", self.optimizer, DEFAULT_RATES)
         check_choice("population", self.population, POPULATIONS)
         as_count(self.epochs, "epochs", least=1)
         as_count(self.one_step_epochs, "The number of epochs with one time step", most=self.epochs - 1)
+        as_count(self.validate_every, "The number of epochs between validations", least=1)
         if self.finetune_epochs is not None:
             as_count(self.finetune_epochs, "The fine-tuning epochs", least=1)
         if self.batch_size is not None:
@@ -120,8 +125,10 @@ class Recipe:
 
     @property
     def smoothing(self) -> float:
-        """The label smoothing: `label_smoothing`, or else the usual amount."""
-        return _DEFAULT_SMOOTHING if self.label_smoothing is None else self.label_smoothing
+        """The label smoothing: `label_smoothing`, or else the usual amount. A teacher's targets are smooth already."""
+        if self.label_smoothing is not None:
+            return self.label_smoothing
+        return 0.0 if self.teacher else _DEFAULT_SMOOTHING
 
     @property
     def peak_rate(self) -> float:

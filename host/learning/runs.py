@@ -118,6 +118,12 @@ class RunInfo:
     grouping: Mapping[str, Any] | None = None
     fine_tuning: FineTuning | None = None
 
+    @property
+    def teacher(self) -> str | None:
+        """The pretrained network that it learned from, or that the run before it did, if there was one."""
+        name: str | None = self.settings.get("teacher")
+        return name
+
 
 @dataclass(frozen=True)
 class Run:

@@ -25,11 +25,13 @@ from spikerig.host.learning.recipe import CHECKPOINT_POPULATIONS
 from spikerig.host.learning.runs import MEASURES
 from spikerig.host.learning.scoring import check_data_units, fastest_target, measure_name, score
 from spikerig.host.learning.stages import Stage
+from spikerig.host.learning.teacher import Teacher
 from spikerig.host.learning.trainer import Trainer, weights_of
 from spikerig.models.architectures.trainable import Clips, Trainable
 from spikerig.models.ir.network import Network
 from spikerig.models.kernels import buffers
 from spikerig.support import progress
+from spikerig.support.arrays import Array
 from spikerig.support.errors import InputError
 
 _BYTES_PER_NEURON_STEP = 16  # activity and gradients that training holds, per neuron, time step and sample
@@ -55,7 +57,7 @@ class RunState:
         base: The weights from which the next stage starts, if not from random ones.
         members: The population's weights.
         best: The best member so far.
-        history: The loss, the validation accuracy and the time after each epoch.
+        history: The loss, the validation accuracy and the time after each epoch that was validated.
         seconds: The time that training has taken.
     """
 
@@ -84,6 +86,7 @@ class StageRunner:
         self.augment = augment
         self.split_seed = split_seed
         self.journal = journal
+        self._earlier_epochs = 0  # those of the finished stages
 
     def run(self, stages: Sequence[Stage], base: Mapping[str, Tensor] | None = None) -> RunState:
         """Train the `stages`, starting from any `base` weights, or from where the journal says that they stopped."""
@@ -93,6 +96,7 @@ class StageRunner:
             state, trainer_state = _from_bytes(self.journal.saved)
         try:
             for stage in stages[state.stage :]:
+                self._earlier_epochs = sum(earlier.recipe.epochs for earlier in stages[: state.stage])
                 self._run_stage(stage, state, trainer_state)
                 trainer_state = None  # it belonged to the stage that was interrupted
         finally:
@@ -110,7 +114,9 @@ class StageRunner:
         check_data_units(floats, stage.data)
 
         model.to(cluster.device())
-        trainer = Trainer(model, stage.data.train, learning_indices[stage.part], stage.recipe, self.augment)
+        indices = learning_indices[stage.part]
+        soft_targets = _taught_targets(stage, indices, len(model.classes))
+        trainer = Trainer(model, stage.data.train, indices, stage.recipe, self.augment, soft_targets)
         if trainer_state:
             trainer.load_state_dict(trainer_state)
         self._take_steps(stage, trainer, validation, state)
@@ -122,31 +128,46 @@ class StageRunner:
         state.stage += 1
 
     def _take_steps(self, stage: Stage, trainer: Trainer, validation: Split, state: RunState) -> None:
-        """Take the trainer's remaining steps. Save after each epoch, and in between when the journal asks for it."""
+        """Take the trainer's remaining steps. Save after each validation, and in between when the journal asks."""
         start_time = time.perf_counter() - state.seconds
         for _ in progress.track(range(trainer.step, trainer.n_steps), stage.name.capitalize()):
             trainer.train_step()
             state.seconds = time.perf_counter() - start_time
-            ends_epoch = trainer.step % trainer.steps_per_epoch == 0
-            if ends_epoch:
-                self._end_epoch(stage, trainer, validation, state)
-            if ends_epoch or self.journal.is_due:
+            epoch, steps_into_epoch = divmod(trainer.step, trainer.steps_per_epoch)
+            validates = False
+            if steps_into_epoch == 0:
+                loss = trainer.end_epoch()
+                validates = epoch % stage.recipe.validate_every == 0 or trainer.step == trainer.n_steps
+            if validates:
+                self._validate(stage, trainer, loss, validation, state)
+            if validates or self.journal.is_due:
                 self.journal.save(_to_bytes(state, trainer))
 
-    def _end_epoch(self, stage: Stage, trainer: Trainer, validation: Split, state: RunState) -> None:
-        """Score the integer network on the validation split, and report the epoch."""
-        loss = trainer.end_epoch()
+    def _validate(self, stage: Stage, trainer: Trainer, loss: float, validation: Split, state: RunState) -> None:
+        """Score the integer network on the validation split, and report the epoch, whose mean loss was `loss`."""
         accuracy = score(trainer.model.integer_network(), validation, fastest_target()).accuracy
         figures = {"loss": loss, "validation_accuracy": accuracy}
-        state.history.append({"epoch": len(state.history) + 1, **figures, "seconds": round(state.seconds, 1)})
-        measure = MEASURES[measure_name(validation)]
-
         epoch = trainer.step // trainer.steps_per_epoch  # within this stage
+        epoch_of_run = self._earlier_epochs + epoch
+        state.history.append({"epoch": epoch_of_run, **figures, "seconds": round(state.seconds, 1)})
+
+        measure = MEASURES[measure_name(validation)]
         self.journal.log(stage.name, epoch, figures)
         progress.say(
             f"{stage.name.capitalize()}, epoch {epoch}/{stage.recipe.epochs}: "
             f"loss {loss:.3f}, validation {measure.title} {measure.show(accuracy)}"
         )
+
+
+def _taught_targets(stage: Stage, indices: Array, n_classes: int) -> Array | None:
+    """Return the targets that the stage's teacher gives, if it has one."""
+    if not stage.recipe.teacher:
+        return None
+    from spikerig.host.learning.distillation import soft_targets
+
+    split = stage.data.train
+    features = Teacher(stage.recipe.teacher).features(split.x, torch.device(cluster.device()))
+    return soft_targets(features, split.y, indices, n_classes)
 
 
 def _add_members(trainer: Trainer, state: RunState) -> None:

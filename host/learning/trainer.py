@@ -10,7 +10,7 @@ Every random draw follows from the seed and the step, so resuming from a saved s
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,11 +19,13 @@ from torch import Tensor, nn
 
 from spikerig.host.data.datasets import Split
 from spikerig.host.learning import cluster
-from spikerig.host.learning.batches import Augmentation, Batches
+from spikerig.host.learning.batches import Augmentation, Batch, Batches
 from spikerig.host.learning.losses import Loss
 from spikerig.host.learning.optimizers import Optimizers
 from spikerig.host.learning.recipe import Recipe
+from spikerig.host.learning.replay import Replay
 from spikerig.models.architectures.trainable import MAX_COARSE_BITS, Trainable
+from spikerig.models.kernels.precision import has_fast_bfloat16
 from spikerig.support.arrays import Array
 from spikerig.support.errors import InputError
 
@@ -46,6 +48,7 @@ class Trainer:
         recipe: How to train. Its `members` is the number of checkpoints to keep.
         augment: The random changes that suit this kind of sample, such as `augment_pictures`, or a
             `SequenceAugmentation`.
+        soft_targets: For each sample, a probability for each class, to learn in place of its label.
 
     Attributes:
         step: The number of steps taken so far.
@@ -63,13 +66,19 @@ class Trainer:
     """
 
     def __init__(
-        self, model: Trainable, split: Split, indices: Array, recipe: Recipe, augment: Augmentation | None = None
+        self,
+        model: Trainable,
+        split: Split,
+        indices: Array,
+        recipe: Recipe,
+        augment: Augmentation | None = None,
+        soft_targets: Array | None = None,
     ) -> None:
         self.model = model.train()
         self.recipe = recipe
         self.device = next(model.parameters()).device
         self.batches = Batches(
-            split, indices, recipe, len(model.classes), self.device, augment if recipe.augment else None
+            split, indices, recipe, len(model.classes), self.device, augment if recipe.augment else None, soft_targets
         )
         if self.batches.batch_size < _MIN_SAMPLES_PER_PROCESS * cluster.size():
             raise InputError(
@@ -97,28 +106,26 @@ class Trainer:
         self.optimizers = Optimizers(model, recipe, self.n_steps)
         # With several processes, calling the model through this wrapper averages their gradients.
         self._replica = nn.parallel.DistributedDataParallel(model) if cluster.size() > 1 else model
+        self._replay: Replay | None = None
 
     def train_step(self) -> None:
         """Take one step."""
         if self.recipe.one_step_epochs:
             self.model.use_one_time_step(self.step < self._n_quick_steps)
+        if self.step in (self._n_quick_steps, self.grid_step):
+            self._replay = None  # from here on the model computes something else
         if self.step == self.grid_step:
             self._move_to_grid()
         is_late = self.step >= self.n_steps * (1 - _LATE_SHARE)
         batch = self.batches.draw(self.step, cluster.rank(), cluster.size(), is_late)
-        uses_bfloat16 = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=uses_bfloat16):
-            logits = self._replica(batch.samples, by_step=True)
-            loss = self.loss(logits.float(), batch)
-        for parameter in self._parameters:
-            parameter.grad = None
-        loss.backward()
+        backpropagate = self._fastest_pass()
+        loss = backpropagate(batch)
         if self.model.max_gradient_norm:
             nn.utils.clip_grad_norm_(self._parameters, self.model.max_gradient_norm, foreach=True)
         self.optimizers.update(self.step)
 
         self.step += 1
-        self.total_loss += loss.detach()
+        self.total_loss += loss
         if self.step in self.checkpoint_steps:
             self.checkpoints.append(weights_of(self.model))
 
@@ -153,6 +160,26 @@ class Trainer:
         if state["clip"]:
             self.model.keep_to_grid(state["clip"])
         self.optimizers.load_state_dicts(state["optimizers"])
+
+    def _fastest_pass(self) -> Callable[[Batch], Tensor]:
+        """Return `_backpropagate`, or a replay of it where that is possible."""
+        if self.device.type != "cuda" or not self.model.has_fixed_pass or cluster.size() > 1:
+            return self._backpropagate
+        if self._replay is None:
+            self._replay = Replay(self._backpropagate)
+        return self._replay
+
+    def _backpropagate(self, batch: Batch) -> Tensor:
+        """Give the parameters the gradients of the loss on `batch`, and return that loss."""
+        for parameter in self._parameters:
+            parameter.grad = None
+        # On a CPU, the convolutions' kernels choose bfloat16 by themselves, and all else is quicker in float32.
+        uses_bfloat16 = self.device.type == "cuda" and has_fast_bfloat16(self.device)
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=uses_bfloat16):
+            logits = self._replica(batch.samples, by_step=True)
+            loss = self.loss(logits.float(), batch)
+        loss.backward()
+        return loss.detach()
 
     def _plan_checkpoints(self) -> set[int]:
         """Return the steps after which the weights are copied: evenly spaced, and ending with the final step."""

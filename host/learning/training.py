@@ -109,7 +109,7 @@ def train(
             validation_accuracy=state.best.accuracy,
             test_accuracy=score(model.integer_network(), data.test, fastest_target()).accuracy,
             training=state.history,
-            settings={"training": asdict(recipe)},
+            settings=stored_settings(recipe, parent),
             measure=measure_name(data.train),
             grouping=asdict(grouping) if grouping else None,
         )
@@ -147,13 +147,20 @@ def split_seed(data: Dataset, recipe: Recipe, parent: Run | None) -> int:
     return recipe.seed
 
 
+def stored_settings(recipe: Recipe, parent: Run | None) -> dict[str, Any]:
+    """Return the settings for `run.json`. A teacher is named in every run that comes of one that had it."""
+    return {"training": asdict(recipe), "teacher": recipe.teacher or (parent.info.teacher if parent else None)}
+
+
 def decisive_settings(data: Dataset, recipe: Recipe) -> dict[str, object]:
     """Return all but the model that decides a run's result. An unfinished run resumes only if these are the same."""
     settings = asdict(recipe)
     if recipe.augment:  # a run that spikerig 0.1.0 began does not state this, and must still resume
         del settings["augment"]
-    if not recipe.one_step_epochs:  # nor this
-        del settings["one_step_epochs"]
+    for name in ("one_step_epochs", "teacher"):  # nor these
+        if not settings[name]:
+            del settings[name]
+    del settings["validate_every"]  # it changes only what is reported on the way
     return {"settings": settings, "data": data.digest(), "processes": cluster.size()}
 
 

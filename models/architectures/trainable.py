@@ -45,10 +45,13 @@ class Trainable(nn.Module, ABC):
         classes: The name of each output. A model of real targets has none.
         readout: How its output over time becomes an answer, as in `Network.readout`. The loss follows this rule.
         max_gradient_norm: The length to which the trainer shortens a longer gradient, if there is one.
+        has_fixed_pass: Whether each training pass launches the same kernels, and reads no value from its device.
+            The trainer then replays it on a GPU, which is quicker.
         clip: The clips of its grid, or None before it has one. The trainer saves them with an unfinished run.
     """
 
     max_gradient_norm: float | None = None
+    has_fixed_pass = False
 
     def __init__(self, classes: Sequence[str], readout: Readout = "sum") -> None:
         super().__init__()

@@ -2,19 +2,23 @@
 
 A neuron's *drive* is the weighted input that reaches it in one step. A *port* is a network's `Input`.
 
-`models/neurons/` has the same in NumPy, and `docs/semantics.md` gives the equations. Training on a GPU, a torch
+`models/neurons/` has the same in NumPy, and `docs/semantics.md` gives the equations. `portable_neuron.py`, a torch
 model's evaluation mode and the `cuda` target all use this module.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from spikerig.models.chips import STATE_MAX
 from spikerig.models.neurons import Input
+
+# Each port's offset and scale, on each device that has used them. A GPU has to stop for a copy from the CPU.
+_PORT_TERMS: WeakKeyDictionary[Input, dict[torch.device, tuple[Tensor, Tensor]]] = WeakKeyDictionary()
 
 
 class LifParameters(NamedTuple):
@@ -121,5 +125,9 @@ def drive_at(drive: Tensor, t: int) -> Tensor:
 def encode(port: Input, values: Tensor, integer: bool) -> Tensor:
     """Return what `port` emits for `values`, in float64. An `integer` network rounds it to whole numbers."""
     values = values.double()
-    encoded = (values - values.new_tensor(port.offset)) * values.new_tensor(port.scale)
+    terms_by_device = _PORT_TERMS.setdefault(port, {})
+    if values.device not in terms_by_device:
+        terms_by_device[values.device] = values.new_tensor(port.offset), values.new_tensor(port.scale)
+    offset, scale = terms_by_device[values.device]
+    encoded = (values - offset) * scale
     return encoded.round() if integer else encoded

@@ -1,7 +1,6 @@
-"""The code for GPUs, on the CPU with stand-ins. None of this shows that it works on a real GPU."""
+"""The code for GPUs, on the CPU with stand-ins. `test_gpu_training.py` needs a real one."""
 
 import importlib
-import itertools
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,8 +16,7 @@ from spikerig.host.learning.recipe import Recipe
 from spikerig.host.learning.runs import Run
 from spikerig.host.learning.trainer import Trainer
 from spikerig.models.architectures.sew.config import SewConfig
-from spikerig.models.kernels import portable_neuron
-from spikerig.models.kernels.training_neuron import TrainingNeuron
+from spikerig.models.kernels import triton_neuron
 
 TRAIN = ("train", "--data", "digits", "--model", "sew-tiny", "--width", 4, "--epochs", 1, "--batch-size", 256)
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-ins take the place of a GPU")
@@ -36,22 +34,6 @@ def old_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "_lazy_init", fail)
     # Optimisers ask for the current stream, which a real GPU gives without running a kernel.
     monkeypatch.setattr(torch.accelerator, "current_stream", lambda: SimpleNamespace(is_capturing=lambda: False))
-
-
-@pytest.fixture
-def compile_with(monkeypatch):
-    """Take the neurons' path for CUDA, with the real dynamo and a given backend in place of Inductor and Triton."""
-    compile_function = torch.compile
-
-    def use(backend):
-        monkeypatch.setattr(torch, "compile", lambda function: compile_function(function, backend=backend))
-
-    monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
-    monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda self: True))
-    portable_neuron._compiled.cache_clear()
-    yield use
-    portable_neuron._compiled.cache_clear()
-    torch.compiler.reset()
 
 
 def test_a_gpu_that_torch_has_no_kernels_for_is_not_chosen(cli, old_gpu, tmp_path):
@@ -85,37 +67,6 @@ def test_more_processes_than_gpus_are_refused(cli, old_gpu, tmp_path, monkeypatc
     assert "lower --nproc-per-node to 1" in answer.stderr
 
 
-def test_the_neurons_run_without_a_c_compiler(compile_with):
-    def backend(graph, inputs):
-        raise RuntimeError("Failed to find C compiler.")
-
-    compile_with(backend)
-    drive = torch.linspace(-1, 2, 40).view(4, 10).requires_grad_()
-    with pytest.warns(UserWarning, match="C compiler"):
-        spikes = portable_neuron.fire_portably(drive, TrainingNeuron(4, 0.5))
-    with pytest.warns(UserWarning, match="C compiler"):
-        spikes.sum().backward()
-    assert torch.equal(spikes, portable_neuron.compute_spikes(4, 0.5, False, drive))
-    assert torch.equal(drive.grad, portable_neuron.compute_drive_gradient(4, 0.5, False, drive, torch.ones(4, 10)))
-
-
-def test_the_neurons_compile_once_for_each_variant_and_never_reach_dynamos_limit(compile_with):
-    graphs = []
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return graph.forward
-
-    compile_with(backend)
-    variants = list(itertools.product((2, 3, 4), (True, False), (torch.float32, torch.bfloat16)))
-    for steps, is_still, dtype in variants:
-        for n_neurons, autocast in (48, False), (96, True), (24, False):
-            drive = torch.ones(1 if is_still else steps, 2, n_neurons, dtype=dtype)
-            with torch.autocast("cpu", enabled=autocast):
-                portable_neuron.fire_portably(drive, TrainingNeuron(steps, 1.0))
-    assert len(graphs) == len(variants) > 8
-
-
 def test_autocast_does_not_round_weights_that_are_on_the_grid():
     model = networks.sew().train()
     model.move_to_grid()
@@ -125,7 +76,7 @@ def test_autocast_does_not_round_weights_that_are_on_the_grid():
         assert torch.equal(model(x), expected)
 
 
-def test_a_gpu_convolves_without_tf32_on_the_grid():
+def test_a_gpu_convolves_without_tf32_in_full_precision():
     from spikerig.models.kernels.precision import full_precision
 
     with full_precision(torch.device("cuda")):
@@ -183,6 +134,10 @@ def test_a_training_step_stays_on_the_gpu_and_never_reads_a_value(monkeypatch, o
             parameter.grad = torch.ones_like(parameter)
 
     monkeypatch.setattr(torch.Tensor, "backward", backward)
+    # So do streams, graphs and Triton.
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device, priority: None)
+    monkeypatch.setattr(model, "has_fixed_pass", False)
+    monkeypatch.setattr(triton_neuron, "suits", lambda x, neuron: False)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**30, 2**30))
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: True)
     monkeypatch.setattr(torch.distributions, "Beta", lambda *_: SimpleNamespace(sample=lambda: 0.7))  # on the CPU
@@ -206,7 +161,7 @@ def test_a_backward_pass_away_from_the_cpu_reaches_every_parameter():
 def test_the_gpus_jobs_go_on_where_the_last_call_stopped(monkeypatch, tmp_path, capsys):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     gpu = importlib.import_module("gpu")
-    recipe = "--model sew-tiny --width 4 --batch-size 256"
+    recipe = "--model sew-tiny --width 4 --batch-size 1024"
     words = ["--data", "digits", "--folder", str(tmp_path), "--device", "cpu", "--recipe", recipe]
     words += ["--training-minutes", "0.01"]
 
@@ -214,5 +169,5 @@ def test_the_gpus_jobs_go_on_where_the_last_call_stopped(monkeypatch, tmp_path, 
     assert "ran out during the trial" in capsys.readouterr().out
     assert gpu.work(gpu.parse(words))
     assert "Conforms." in capsys.readouterr().out
-    assert len(Run.open(tmp_path / "run").info.training) == gpu.epochs_that_fit(tmp_path / "trial", 0.01)
+    assert Run.open(tmp_path / "run").info.training[-1]["epoch"] == gpu.epochs_that_fit(tmp_path / "trial", 0.01)
     assert gpu.work(gpu.parse([*words, "--minutes", "0.001"]))

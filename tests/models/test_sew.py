@@ -10,7 +10,7 @@ import spikerig
 from spikerig.models.architectures.sew.config import SewConfig
 from spikerig.models.architectures.sew.layers import fold_batch_norm
 from spikerig.models.architectures.sew.model import SewResNet
-from spikerig.models.kernels import winograd
+from spikerig.models.kernels import triton_neuron, winograd
 from spikerig.models.kernels.fused_neuron import fire
 from spikerig.models.kernels.portable_neuron import fire_portably
 from spikerig.models.kernels.training_neuron import TrainingNeuron
@@ -18,6 +18,7 @@ from spikerig.models.quantization.compensation import Correlations
 from spikerig.models.quantization.rounding import to_grid
 
 CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+FUSED = {"cpu": fire, "cuda": triton_neuron.fire}
 
 
 def stock_neuron(decay, sigmoid):
@@ -41,20 +42,22 @@ def test_the_fused_neuron_has_spikingjellys_spikes_and_gradients(path, decay, si
     shapes, device = [(n_steps, 3, 150, 12), (12,), (5, 3, 150, 12)], path.replace("fused", "cpu")
     x, bias, shortcut = inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
     kind = TrainingNeuron(5, decay, sigmoid)
-    ours = fire(x, bias, kind, shortcut) if path == "fused" else fire_portably(x + bias, kind, shortcut)
+    ours = fire_portably(x + bias, kind, shortcut) if path == "cpu" else FUSED[device](x, bias, kind, shortcut)
     theirs = stock_neuron(decay, sigmoid)(x + bias) + shortcut
     assert torch.equal(ours, theirs)
     assert_same_gradients(ours, theirs, inputs)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=CUDA)])
 @pytest.mark.parametrize("n_steps", [1, 5])
-def test_the_fused_batch_norm_is_torchs(n_steps):
+def test_the_fused_batch_norm_is_torchs(n_steps, device):
     torch.manual_seed(0)
-    x, bn = (torch.randn(n_steps, 4, 9, 9, 6) + 5).requires_grad_(), torch.nn.BatchNorm2d(6)
+    x = (torch.randn(n_steps, 4, 9, 9, 6, device=device) + 5).requires_grad_()
+    bn = torch.nn.BatchNorm2d(6, device=device)
     torch.nn.init.uniform_(bn.weight, 0.5, 2)
     twin = copy.deepcopy(bn)
     twin.weight, twin.bias = bn.weight, bn.bias
-    ours = fire(x, bn, TrainingNeuron(5, 0.5))
+    ours = FUSED[device](x, bn, TrainingNeuron(5, 0.5))
     theirs = stock_neuron(0.5, False)(twin(x.flatten(0, 1).movedim(3, 1)).movedim(1, 3).reshape(x.shape))
     assert torch.equal(ours, theirs)
     assert_same_gradients(ours, theirs, [x, bn.weight, bn.bias], 1e-3)
@@ -70,6 +73,18 @@ def test_winograds_convolution_is_torchs(shape, size, stride):
     theirs = torch.nn.functional.conv2d(x.movedim(3, 1).double(), weight.double(), None, stride, size // 2)
     torch.testing.assert_close(ours, theirs.movedim(1, 3).float(), rtol=0, atol=1e-3)
     assert_same_gradients(ours, theirs.movedim(1, 3).float(), inputs)
+
+
+@pytest.mark.parametrize(("size", "stride"), [(3, 1), (3, 2), (1, 2)])
+@pytest.mark.parametrize("shape", [(1, 1, 1, 32), (3, 7, 10, 96), (21, 16, 16, 64)])
+def test_winograds_convolution_in_bfloat16_is_within_two_percent(shape, size, stride):
+    torch.manual_seed(0)
+    x, weight = inputs = [torch.randn(each, requires_grad=True) for each in (shape, (64, shape[3], size, size))]
+    rough, exact = (winograd.convolve(x, weight, stride, allows_bfloat16) for allows_bfloat16 in (True, False))
+    assert torch.equal(rough, exact) != winograd.MULTIPLIES_PAIRS
+    upstream = torch.randn_like(exact)
+    for ours, right in zip(*((y, *torch.autograd.grad(y, inputs, upstream)) for y in (rough, exact)), strict=True):
+        assert (ours - right).norm() <= 0.02 * right.norm()
 
 
 def test_compensated_rounding_keeps_a_layers_output_nearer():
@@ -107,10 +122,10 @@ def test_evaluation_mode_is_the_exported_network(model, join, kind, steps):
 
 
 @pytest.mark.parametrize("kind", ["if", "lif"])
-def test_a_layer_trains_alike_on_the_path_for_cuda(kind):
+def test_a_layer_trains_alike_in_plain_torch(kind):
     layer, x = sew(neuron=kind).stem.train(), torch.randn(1, 4, 7, 10, 2, generator=torch.Generator().manual_seed(0))
     fused = layer(x)
-    for _ in range(2):  # float64 takes the path that CUDA does, and must leave no state behind
+    for _ in range(2):  # float64 has no fused kernel, and must leave no state behind
         assert torch.equal(layer.double()(x.double()).float(), fused)
     assert fused.any()
 

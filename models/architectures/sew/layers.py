@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from spikerig.models.architectures.sew.config import DECAYS, SewConfig
 from spikerig.models.architectures.trainable import Grid
-from spikerig.models.kernels import winograd
-from spikerig.models.kernels.fused_neuron import fire
+from spikerig.models.kernels import fused_neuron, triton_neuron, winograd
 from spikerig.models.kernels.portable_neuron import fire_portably
 from spikerig.models.kernels.training_neuron import TrainingNeuron
 
@@ -51,19 +50,22 @@ class Layer(nn.Module):
         if winograd.suits(x, weight, stride):
             # Pass `x` itself, and no view of it. Where `x` also feeds a shortcut, autograd then adds the two gradients
             # in place.
-            return winograd.convolve(x, weight, stride)
+            return winograd.convolve(x, weight, stride, allows_bfloat16=self.grid is None)
         images = x.flatten(0, 1)
-        if self.conv.kernel_size == (1, 1):
+        if self.conv.kernel_size == (1, 1) and x.is_cpu:
             # Avoid `conv2d`: for a strided 1x1 kernel of few channels, oneDNN's backward corrupts the heap on AVX2.
             convolved = nn.functional.linear(images[:, ::stride, ::stride], weight.flatten(1))
         else:
-            convolved = nn.functional.conv2d(images.movedim(-1, 1), weight, stride=stride, padding=1).movedim(1, -1)
+            channels_first = images.movedim(-1, 1)
+            convolved = nn.functional.conv2d(channels_first, weight, None, stride, self.conv.padding).movedim(1, -1)
         return convolved.view(len(x), -1, *convolved.shape[1:])
 
     def _fire(self, convolved: Tensor, norm: nn.BatchNorm2d | Tensor, shortcut: Tensor | None) -> Tensor:
         """Apply `norm`, which is the batch norm or only a bias, and run the neurons by the fastest way that fits."""
         if convolved.is_cpu and convolved.dtype == torch.float32:
-            return fire(convolved, norm, self.neuron, shortcut)
+            return fused_neuron.fire(convolved, norm, self.neuron, shortcut)
+        if triton_neuron.suits(convolved, self.neuron):
+            return triton_neuron.fire(convolved, norm, self.neuron, shortcut)
         if isinstance(norm, Tensor):
             drive = convolved + norm
         else:

@@ -23,7 +23,6 @@ from spikerig.models.architectures.trainable import Clips, Grid, ParameterGroups
 from spikerig.models.encoders import Encoder
 from spikerig.models.ir.network import Network
 from spikerig.models.kernels import lif_torch
-from spikerig.models.kernels.precision import full_precision
 from spikerig.models.neurons import Input
 from spikerig.models.quantization import quantize_uniformly
 from spikerig.support.arrays import Array
@@ -47,6 +46,8 @@ class SewResNet(Trainable):
         >>> port = Input((3, 32, 32), kind="values", high=255, offset=120, scale=1 / 68)
         >>> net = SewResNet(SewConfig("sew-tiny"), port, ["cat", "dog"]).integer_network()
     """
+
+    has_fixed_pass = True
 
     def __init__(
         self, config: SewConfig, port: Input, classes: Sequence[str], bits: int = 8, encoder: Encoder | None = None
@@ -76,7 +77,7 @@ class SewResNet(Trainable):
 
     def forward(self, samples: Tensor, by_step: bool = False) -> Tensor:
         """Return the logits of a batch. A caller's autocast holds only until the model moves to the chip's grid."""
-        precision = nullcontext() if self.grid_port is None else full_precision(samples.device)
+        precision = nullcontext() if self.grid_port is None else torch.autocast(samples.device.type, enabled=False)
         with precision:
             logits = self._training_logits(samples) if self.training else self._integer_logits(samples)
         return logits if by_step else logits.mean(0)
