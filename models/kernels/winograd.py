@@ -92,7 +92,7 @@ class _Convolve(torch.autograd.Function):
         grad_y = _as_images(gradients[0].contiguous())
         filters = _transform_weight(weight.transpose(0, 1), tiling)
         n_points = len(filters)
-        n_sums_per_point = weight.shape[0] * weight.shape[1]
+        n_sums_per_point = weight.shape[0] * weight.shape[1] + LANES  # with one vector more, as the planes have
         n_threads = min(get_num_threads(), len(images), _MAX_PARTIAL_SUMS // (n_points * n_sums_per_point))
         n_threads = max(n_threads, 1)
 
@@ -130,8 +130,9 @@ def _plan_tiling(height: int, width: int, weight_shape: torch.Size, stride: int,
 
     block_size = min(CACHED_NUMBERS // (input_side**2 * in_channels), _MAX_BLOCK_SIZE)
     # A wide layer's filters do not stay in the cache, so each pass over them must serve more tiles.
-    block_size = max(block_size, out_channels // 4)
-    least_tiles = 2 * LANES if in_pairs else LANES
+    tiles_per_product = 2 if in_pairs else 1
+    block_size = max(block_size, tiles_per_product * out_channels // 4)
+    least_tiles = tiles_per_product * LANES
     block_size = math.ceil(block_size / least_tiles) * least_tiles
     n_input_vectors = in_channels // LANES
     n_output_vectors = out_channels // LANES
@@ -164,11 +165,10 @@ def _allocate_planes(tiling: Tiling, n_threads: int) -> tuple[Array, Array]:
 
 
 @cache
-def _kernel_transform(scheme: int, n_copies: int = 1) -> Tensor:
-    """Return the (points, taps) matrix that transforms a kernel in both dimensions, stacked `n_copies` times."""
+def _kernel_transform(scheme: int) -> Tensor:
+    """Return the (points, taps) matrix that transforms a kernel in both dimensions."""
     one_dimension = SCHEMES[scheme].kernel_transform
-    both_dimensions = torch.tensor(np.kron(one_dimension, one_dimension), dtype=torch.float32)
-    return both_dimensions.repeat(n_copies, 1)
+    return torch.tensor(np.kron(one_dimension, one_dimension), dtype=torch.float32)
 
 
 def _transform_weight(weight: Tensor, tiling: Tiling) -> Array:
@@ -191,9 +191,8 @@ def _transform_weight(weight: Tensor, tiling: Tiling) -> Array:
 
 def _weight_gradient(grad_filters: Tensor, tiling: Tiling, weight_shape: torch.Size) -> Tensor:
     """Take each thread's gradient of the filters back through `_transform_weight`, and add them up."""
-    n_threads = len(grad_filters)
-    in_channels = weight_shape[1]
-    # With a copy of the transform for each thread, one product does the adding too.
-    grad_taps = _kernel_transform(tiling.scheme, n_threads).T @ grad_filters.flatten(0, 1)
-    grad_taps = grad_taps.view(-1, tiling.n_output_vectors, in_channels, LANES)  # (tap, vector, input, lane)
-    return grad_taps.permute(1, 3, 2, 0).reshape(weight_shape)
+    out_channels, in_channels, height, width = weight_shape
+    grad_weight = buffers.empty(out_channels, height, width, in_channels).zero_()
+    taps = np.arange(height * width, dtype=np.int32)[None] * in_channels
+    winograd_loops.add_weight_gradient(tiling.scheme, grad_filters.numpy(), taps, grad_weight.flatten(1, 2).numpy())
+    return grad_weight.movedim(-1, 1)

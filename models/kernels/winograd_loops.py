@@ -16,7 +16,8 @@ The words that they use:
 - A *side* is the input or the output of the convolution.
 
 `images` are matrices with one row for each image, which is flattened from (H, W, C). `planes` have one row for each
-point. `filters` have one too, laid out as (vector of output channels, input channel, lane).
+point. `filters` have one too, laid out as (vector of output channels, input channel, lane). Their gradient has the two
+sides the other way round, so that its vectors lie in memory as a channels-last weight's do.
 """
 
 from __future__ import annotations
@@ -60,6 +61,9 @@ _write_output_stride_2 = make_tile_transform(SCHEMES[STRIDE_2].output_transform,
 _add_gradient_pointwise = make_tile_transform(SCHEMES[POINTWISE].input_transform.T, to_planes=False, accumulates=True)
 _add_gradient_stride_1 = make_tile_transform(SCHEMES[STRIDE_1].input_transform.T, to_planes=False, accumulates=True)
 _add_gradient_stride_2 = make_tile_transform(SCHEMES[STRIDE_2].input_transform.T, to_planes=False, accumulates=True)
+_add_taps_pointwise = make_tile_transform(SCHEMES[POINTWISE].kernel_transform.T, to_planes=False, accumulates=True)
+_add_taps_stride_1 = make_tile_transform(SCHEMES[STRIDE_1].kernel_transform.T, to_planes=False, accumulates=True)
+_add_taps_stride_2 = make_tile_transform(SCHEMES[STRIDE_2].kernel_transform.T, to_planes=False, accumulates=True)
 _multiply = make_multiplier(transposed=False)
 _multiply_transposed = make_multiplier(transposed=True)
 # A CPU without the instruction could not compile these, and never calls them.
@@ -140,6 +144,29 @@ def backward(
             # The input's planes are no longer needed, so the input's gradient overwrites them.
             _apply_filters(layer, _OUTPUT, outputs, transposed_filters, inputs, first_tile, n_tiles, (x, grad_y))
             _planes_to_images(layer, _INPUT, grad_x, first_tile, n_tiles, inputs)
+
+
+@kernel(parallel=True)
+def add_weight_gradient(scheme: int, grad_filters: Array, taps: Array, grad_weight: Array) -> None:
+    """Transform each thread's gradient of the filters from points to taps, and add it to `grad_weight`.
+
+    `grad_weight` is (output channels, taps, input channels). The one row of `taps` says where each tap starts within an
+    output channel.
+    """
+    n_outputs, n_taps, n_inputs = grad_weight.shape
+    plane_size = grad_filters.shape[2]
+    spare = np.zeros(2 * LANES, np.float32)
+    for vector in prange(n_inputs // LANES):
+        for planes in grad_filters:
+            for output in range(n_outputs):
+                weight_at = output * n_taps * n_inputs + np.int64(vector) * LANES
+                plane_at = (np.int64(vector) * n_outputs + output) * LANES
+                if scheme == POINTWISE:
+                    _add_taps_pointwise(grad_weight, weight_at, taps, 0, planes, plane_at, plane_size, spare)
+                elif scheme == STRIDE_1:
+                    _add_taps_stride_1(grad_weight, weight_at, taps, 0, planes, plane_at, plane_size, spare)
+                else:
+                    _add_taps_stride_2(grad_weight, weight_at, taps, 0, planes, plane_at, plane_size, spare)
 
 
 @kernel()
@@ -251,12 +278,12 @@ def _sum_grad_filters(
     adds: bool,
     needed_next: tuple[Array, ...],
 ) -> None:
-    """Sum the gradient of each point's filters over a block: `inputs.T @ gradients`, for the planes of each.
+    """Sum the gradient of each point's filters over a block: `gradients.T @ inputs`, for the planes of each.
 
     With `adds`, it adds to what `sums` holds already.
     """
     n_squares = _n_squares(tiling, n_tiles)
-    n_channels = tiling.n_input_vectors * LANES
+    n_channels = tiling.n_output_vectors * LANES
     vector_stride = tiling.block_size * LANES
     input_pairs = _empty_plane(inputs)
     gradient_pairs = _empty_plane(gradients)
@@ -267,20 +294,20 @@ def _sum_grad_filters(
         if tiling.in_pairs:
             _pair_tiles(tiling, inputs, inputs_at, tiling.n_input_vectors, n_squares // 2, input_pairs)
             _pair_tiles(tiling, gradients, gradients_at, tiling.n_output_vectors, n_squares // 2, gradient_pairs)
-        for vector in range(tiling.n_output_vectors):
+        for vector in range(tiling.n_input_vectors):
             for channel in range(0, n_channels, PAIRED_ROWS if tiling.in_pairs else ROWS):
                 channel_at = channel // LANES * vector_stride + channel % LANES
                 vector_at = vector * vector_stride
                 sums_at = point * sums.shape[1] + (vector * n_channels + channel) * LANES
                 if tiling.in_pairs:
                     _multiply_pairs_transposed(
-                        input_pairs, channel_at, SQUARE, gradient_pairs, vector_at, sums, sums_at, n_squares // 2, adds
+                        gradient_pairs, channel_at, SQUARE, input_pairs, vector_at, sums, sums_at, n_squares // 2, adds
                     )
                 else:
-                    channel_at += inputs_at
-                    vector_at += gradients_at
+                    channel_at += gradients_at
+                    vector_at += inputs_at
                     _multiply_transposed(
-                        inputs, channel_at, SQUARE, gradients, vector_at, sums, sums_at, n_squares, adds
+                        gradients, channel_at, SQUARE, inputs, vector_at, sums, sums_at, n_squares, adds
                     )
 
 
