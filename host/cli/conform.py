@@ -195,7 +195,8 @@ def show_report(output: Output, report: Report) -> None:
     output.exit_code = _exit_code(report)
     if report.quantization:
         losses = [(loss.population, f"{loss.own:.2%}", f"{loss.total:.2%}") for loss in report.quantization]
-        output.table(["Changed by quantising", ">On the float input", ">With what it inherits"], losses)
+        headings = ["Activity changed by quantising", ">On the float input", ">With what it inherits"]
+        output.table(headings, losses)
     if report.scores:
         output.table(*report.scores_table())
     if report.agreement:

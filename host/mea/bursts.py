@@ -1,4 +1,4 @@
-"""Network bursts: the moments at which many of a culture's channels fire together. See `docs/recordings.md`.
+"""Network bursts: the moments at which many of a culture's channels fire together. See `docs/mea-report.md`.
 
 A channel is *active* in a bin of 10 ms if it fires in it. A *network spike*, after Eytan and Marom (2006), is a run of
 bins with active channels whose peak reaches a threshold. A *network burst* is a series of close network spikes.

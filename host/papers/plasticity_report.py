@@ -9,6 +9,7 @@ from spikerig.host.features.report import ANDREWS_CAPTION, METHOD_TITLES, RATE_U
 from spikerig.host.papers.plasticity import Reproduction
 from spikerig.host.reports.sections import Section, Table
 from spikerig.support.arrays import Array
+from spikerig.support.text import counted
 
 
 def verdicts(result: Reproduction) -> list[Section]:
@@ -51,4 +52,4 @@ def _means(result: Reproduction) -> Section:
         cells = [f"{mean:.3f}" for mean in means.values()]
         rows.append((METHOD_TITLES[method], *cells))
     headings = ["Features", ">Linear readout", ">Andrews overlap", ">Correlation", ">Maxima"]
-    return Section(f"Means over {len(result.seeds)} seeds", table=Table(headings, rows))
+    return Section(f"Means over {counted(len(result.seeds), 'seed')}", table=Table(headings, rows))

@@ -1,4 +1,4 @@
-"""The report on a recording or on an experiment's log. See `docs/recordings.md`.
+"""The report on a recording or on an experiment's log. See `docs/mea-report.md`.
 
 `summary` computes its numbers, `figures` draws them, and `page` words them and writes the page.
 """
