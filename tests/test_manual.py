@@ -21,7 +21,7 @@ PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 # An example that matches one of these is never run. If it is a command of spikerig's, its options are still parsed.
 NOT_RUN = {
     "it needs a device": r"serial:|--port |--arm|rig\.toml|://|(--suite|--target|--against) (loihi|cuda)",
-    "it downloads data": r"cifar10|fashion-mnist",
+    "it downloads data or a model": r"cifar10|fashion-mnist|--teacher",
     "it takes minutes": r"spikerig (demo|reproduce)|--suite lava",
     "it needs a file that has no stand-in": r"\.pth|\.rhd|kilosort|nmnist|--data shd|CIFAR-100-C",
 }
