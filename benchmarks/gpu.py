@@ -19,10 +19,10 @@ TESTS = [ROOT / "tests" / name for name in ("sim/test_cuda.py", "models/test_sew
 SPIKERIG = [sys.executable, "-m", "spikerig"]
 # The paper's augmentation, with our optimiser, a loss at each step, and a batch that fills a large GPU.
 RECIPE = "--model sew18 --batch-size 512 --shift 4 --flip --mixup 0.2 --autoaugment --time-weights 1,1,1,1"
-ONE_STEP_SHARE = 0.7  # of the epochs
+QUICK_SHARE = 0.7  # of the epochs
 N_VALIDATIONS = 12
 TRIAL_EPOCHS = 20
-TRIAL_VALIDATES_EVERY = 7  # so that it validates in the middle and at the end of its epochs with one time step
+TRIAL_VALIDATES_EVERY = 7  # so that it validates in the middle and at the end of its quick epochs
 LEAST_EPOCHS = 1
 
 
@@ -36,7 +36,7 @@ class Job(NamedTuple):
 def train_command(options: argparse.Namespace, name: str, epochs: int, validate_every: int) -> list[str]:
     """Return the command that trains the run called `name`, or that resumes it."""
     settings = [*options.recipe.split(), "--device", options.device, "--epochs", str(epochs)]
-    settings += ["--one-step-epochs", str(int(ONE_STEP_SHARE * epochs)), "--validate-every", str(validate_every)]
+    settings += ["--quick-epochs", str(int(QUICK_SHARE * epochs)), "--validate-every", str(validate_every)]
     return [*SPIKERIG, "train", "--data", options.data, *settings, "--out", str(options.folder / name), "--overwrite"]
 
 
@@ -44,8 +44,8 @@ def epochs_that_fit(trial: Path, minutes: float) -> int:
     """Return the epochs that take `minutes`, at the pace of the trial run."""
     from spikerig.host.learning.runs import Run
 
-    first_half, one_step, whole = (row["seconds"] for row in Run.open(trial).info.training)
-    second_half = one_step - first_half  # the first half also compiled the kernels
+    first_half, quick, whole = (row["seconds"] for row in Run.open(trial).info.training)
+    second_half = quick - first_half  # the first half also compiled the kernels
     seconds_per_epoch = (whole - first_half + second_half) / TRIAL_EPOCHS
     return max(int(60 * minutes / seconds_per_epoch), LEAST_EPOCHS)
 

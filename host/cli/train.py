@@ -87,9 +87,10 @@ def train(
     time_weights: Annotated[
         str | None, Option(metavar="W,W,...", help="A weight for the loss at each time step.")
     ] = None,
-    one_step_epochs: Annotated[
-        int, Option(help="Show each picture for one time step in so many of the first epochs, which is quicker.")
-    ] = 0,
+    quick_epochs: Annotated[
+        int | None,
+        Option(help="Pass on firing rates, not spikes, in so many of the first epochs. Default: most of a long run."),
+    ] = None,
     validate_every: Annotated[int, Option(help="Score the validation split after every so many epochs.")] = 1,
     teacher: Annotated[
         str | None,

@@ -41,6 +41,8 @@ OwnConfig = TypeVar("OwnConfig")
 _LARGE_DATA_SAMPLES = 10_000
 _SMALL_BATCH_SIZE = 32
 _LARGE_BATCH_SIZE = 64
+_QUICK_SHARE = 0.8  # of the epochs
+_MIN_STEPS_FOR_QUICK_EPOCHS = 2000  # in a shorter run, too few training steps would be left to get used to spikes
 
 
 @dataclass(frozen=True)
@@ -108,10 +110,19 @@ class Sew(Family[SewConfig]):
         n_steps = self.fitted(data).config.steps
         if recipe.time_weights and len(recipe.time_weights) != n_steps:
             raise InputError(f"{n_steps} steps need as many loss weights, not {len(recipe.time_weights)}.")
-        if recipe.one_step_epochs and data.train.has_frames:
-            raise InputError("--one-step-epochs is for still pictures, since each frame needs a time step of its own.")
+        if recipe.quick_epochs and data.train.has_frames:
+            raise InputError("--quick-epochs is for still pictures, since each frame needs a time step of its own.")
         default_batch_size = _SMALL_BATCH_SIZE if len(data.train.x) < _LARGE_DATA_SAMPLES else _LARGE_BATCH_SIZE
-        return replace(recipe, batch_size=recipe.batch_size or default_batch_size, label_smoothing=recipe.smoothing)
+        batch_size = recipe.batch_size or default_batch_size
+        if recipe.quick_epochs is None and self._gains_from_quick_epochs(data, recipe, batch_size):
+            recipe = replace(recipe, quick_epochs=int(_QUICK_SHARE * recipe.epochs))
+        return replace(recipe, batch_size=batch_size, label_smoothing=recipe.smoothing)
+
+    def _gains_from_quick_epochs(self, data: Dataset, recipe: Recipe, batch_size: int) -> bool:
+        """Tell whether this is a long run of the kind in which quick epochs were measured to gain."""
+        is_long = recipe.epochs * (len(data.train.x) // batch_size) >= _MIN_STEPS_FOR_QUICK_EPOCHS
+        is_plain = recipe.optimizer == "muon" and not recipe.pretrain and not recipe.finetune_epochs
+        return is_long and is_plain and self.config.join == "add" and not data.train.has_frames
 
     def augmentation(self, data: Dataset) -> Augmentation:
         return augment_pictures

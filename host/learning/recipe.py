@@ -66,7 +66,7 @@ class Recipe:
         pretrain: Data to train on first, or a finished run whose model to go on from.
         finetune_epochs: The epochs of each fine-tuned member, or of the training that follows `pretrain`.
         seed: The seed of every random draw.
-        one_step_epochs: How many of the first epochs show each still picture for only one time step, which is quicker.
+        quick_epochs: How many of the first epochs pass firing rates from layer to layer, and not each step's spikes.
         validate_every: The epochs between scores on the validation split. The last epoch is always scored.
         teacher: A pretrained ordinary network to learn from: its name on the Hugging Face hub, or its folder.
 
@@ -93,7 +93,7 @@ class Recipe:
     finetune_epochs: int | None = None
     seed: int = 0
     augment: bool = True
-    one_step_epochs: int = 0
+    quick_epochs: int | None = None
     validate_every: int = 1
     teacher: str | None = None
 
@@ -101,7 +101,7 @@ class Recipe:
         check_choice("optimizer", self.optimizer, DEFAULT_RATES)
         check_choice("population", self.population, POPULATIONS)
         as_count(self.epochs, "epochs", least=1)
-        as_count(self.one_step_epochs, "The number of epochs with one time step", most=self.epochs - 1)
+        as_count(self.quick_epochs or 0, "The number of quick epochs", most=self.epochs - 1)
         as_count(self.validate_every, "The number of epochs between validations", least=1)
         if self.finetune_epochs is not None:
             as_count(self.finetune_epochs, "The fine-tuning epochs", least=1)

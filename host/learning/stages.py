@@ -58,8 +58,8 @@ def plan_stages(
     """
     members_are_checkpoints = recipe.population in CHECKPOINT_POPULATIONS
     if parent_digest is not None:
-        if recipe.one_step_epochs:
-            raise InputError("--one-step-epochs is only for training that starts from random weights.")
+        if recipe.quick_epochs:
+            raise InputError("--quick-epochs is only for training that starts from random weights.")
         base_stages = []
         base_knows_data = parent_digest == data.digest()
     elif pretraining_data is not None:
@@ -82,7 +82,7 @@ def plan_stages(
         recipe,
         epochs=recipe.finetune_epochs or epochs,
         rate=rate,
-        one_step_epochs=0 if base_stages else recipe.one_step_epochs,
+        quick_epochs=0 if base_stages else recipe.quick_epochs,
     )
 
     if recipe.population == "epochs" and member_recipe.epochs < recipe.members:

@@ -94,9 +94,8 @@ class Trainer:
         self.grid_step = self.n_steps - max(round(self.n_steps * share_on_grid), recipe.members)
         self.checkpoint_steps = self._plan_checkpoints()
         # The grid and the checkpoints must suit the network as it is deployed, with all its time steps.
-        self._n_quick_steps = min(
-            recipe.one_step_epochs * self.steps_per_epoch, self.grid_step, self._start_of_checkpoints()
-        )
+        wanted_quick_steps = (recipe.quick_epochs or 0) * self.steps_per_epoch
+        self._n_quick_steps = min(wanted_quick_steps, self.grid_step, self._start_of_checkpoints())
 
         self.step = 0
         self.checkpoints: list[dict[str, Tensor]] = []
@@ -110,8 +109,8 @@ class Trainer:
 
     def train_step(self) -> None:
         """Take one step."""
-        if self.recipe.one_step_epochs:
-            self.model.use_one_time_step(self.step < self._n_quick_steps)
+        if self.recipe.quick_epochs:
+            self.model.pass_on_rates(self.step < self._n_quick_steps)
         if self.step in (self._n_quick_steps, self.grid_step):
             self._replay = None  # from here on the model computes something else
         if self.step == self.grid_step:
@@ -144,6 +143,7 @@ class Trainer:
         self._check_finite()
         return {
             "step": self.step,
+            "n_quick_steps": self._n_quick_steps,
             "total_loss": self.total_loss,
             "checkpoints": self.checkpoints,
             "model": self.model.state_dict(),
@@ -154,6 +154,7 @@ class Trainer:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state` that `state_dict` returned."""
         self.step = state["step"]
+        self._n_quick_steps = state.get("n_quick_steps", 0)  # a run that spikerig 0.1.0 began has none
         self.total_loss.copy_(state["total_loss"])
         self.checkpoints = state["checkpoints"]
         self.model.load_state_dict(state["model"])

@@ -80,12 +80,15 @@ def train(
         family = family_of(config)
         data = family.load(source, replace(front_end or FrontEnd(), size=recipe.size), grouping, encoder)
         family = family.fitted(data)
+        given_quick_epochs = recipe.quick_epochs
         recipe = _recipe_for(family, data, recipe)
         stages = _plan(family, data, recipe, parent)
         seed = split_seed(data, recipe, parent)
         # Only the first stage can have other data than `data`: that of pre-training.
         fingerprints = provenance.learned_from([stages[0].data, data], parent)
-        journal = Journal(out, {"model": asdict(family.config)} | decisive_settings(data, recipe), overwrite)
+        # If the quick epochs are left to the default, an unfinished run keeps as many as it began with.
+        settings = decisive_settings(data, replace(recipe, quick_epochs=given_quick_epochs))
+        journal = Journal(out, {"model": asdict(family.config)} | settings, overwrite)
         if on_read:
             on_read(data)
 
@@ -157,8 +160,8 @@ def decisive_settings(data: Dataset, recipe: Recipe) -> dict[str, object]:
     settings = asdict(recipe)
     if recipe.augment:  # a run that spikerig 0.1.0 began does not state this, and must still resume
         del settings["augment"]
-    for name in ("one_step_epochs", "teacher"):  # nor these
-        if not settings[name]:
+    for name in ("quick_epochs", "teacher"):  # nor these
+        if settings[name] is None:
             del settings[name]
     del settings["validate_every"]  # it changes only what is reported on the way
     return {"settings": settings, "data": data.digest(), "processes": cluster.size()}

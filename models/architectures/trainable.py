@@ -91,9 +91,9 @@ class Trainable(nn.Module, ABC):
     def parameter_groups(self) -> ParameterGroups:
         """Sort the parameters by how they are optimised."""
 
-    def use_one_time_step(self, is_wanted: bool) -> None:
-        """From now on, show each sample for one time step or, if that is not wanted, for the usual number."""
-        raise InputError("--one-step-epochs is only for SEW ResNets.")
+    def pass_on_rates(self, is_wanted: bool) -> None:
+        """From now on, let each layer pass on its firing rates in training or, if that is not wanted, its spikes."""
+        raise InputError("--quick-epochs is only for SEW ResNets.")
 
     def move_to_grid(self) -> None:
         """Choose a grid, and train on it from now on."""

@@ -72,8 +72,8 @@ class _Fire(torch.autograd.Function):
         affine = np.stack([scale.detach().numpy(), shift.detach().numpy()])
         moments = None if bn is None else _fold_statistics(x_rows, affine, bn)
         shortcut_rows = x_rows[:0] if shortcut is None else buffers.as_matrix(shortcut.contiguous())
-        out = buffers.empty(neuron.steps, *x.shape[1:])
-        _forward(x_rows, affine, np.float32(neuron.decay), shortcut_rows, buffers.as_matrix(out))
+        out = buffers.empty(neuron.n_output_steps, *x.shape[1:])
+        _forward(x_rows, affine, neuron.steps, np.float32(neuron.decay), shortcut_rows, buffers.as_matrix(out))
 
         ctx.save_for_backward(x)
         ctx.neuron = neuron
@@ -92,6 +92,7 @@ class _Fire(torch.autograd.Function):
         grad_affine = _backward(
             x_rows,
             ctx.affine,
+            ctx.neuron.steps,
             np.float32(ctx.neuron.decay),
             ctx.neuron.uses_sigmoid,
             buffers.as_matrix(grad_out),
@@ -118,33 +119,46 @@ def _fold_statistics(x: Array, affine: Array, bn: Any) -> Array:
 
 
 @kernel(parallel=True)
-def _forward(x: Array, affine: Array, decay: float, shortcut: Array, out: Array) -> None:
-    """Fill `out` with the spikes plus the `shortcut`, which has no rows if there is none."""
+def _forward(x: Array, affine: Array, n_steps: int, decay: float, shortcut: Array, out: Array) -> None:
+    """Fill `out` with the spikes plus the `shortcut`, which has no rows if there is none.
+
+    If `out` has only one row, that gets the mean of the spikes over the steps.
+    """
     block_affine = repeat_over_block(affine, _BLOCK_SIZE)
     block_size = block_affine.shape[1]
-    n_steps = len(out)
+    spike_size = np.float32(len(out) / n_steps)
     n_neurons = x.shape[1]
     for share in prange(N_SHARES):
         voltages = np.zeros((n_steps + 1, block_size), np.float32)
         for start in block_starts(n_neurons, block_size, share, N_SHARES):
             first, length = block_extent(n_neurons, block_size, start)
             _charge_block(x, block_affine, decay, first, length, voltages)
-            for t in range(n_steps):
+            for t in range(len(out)):
                 for i in range(length):
-                    out[t, first + i] = np.float32(_fires(voltages[t + 1, i]))
+                    out[t, first + i] = spike_size * np.float32(_fires(voltages[t + 1, i]))
                 if len(shortcut) > 0:
                     for i in range(length):
                         out[t, first + i] += shortcut[t, first + i]
+            for t in range(len(out), n_steps):
+                for i in range(length):
+                    out[0, first + i] += spike_size * np.float32(_fires(voltages[t + 1, i]))
 
 
 @kernel(parallel=True, error_model="numpy")
 def _backward(
-    x: Array, affine: Array, decay: float, uses_sigmoid: bool, grad_out: Array, grad_drive: Array, n_threads: int
+    x: Array,
+    affine: Array,
+    n_steps: int,
+    decay: float,
+    uses_sigmoid: bool,
+    grad_out: Array,
+    grad_drive: Array,
+    n_threads: int,
 ) -> Array:
     """Fill in `grad_drive`, the gradient of `x * scale + shift`. Return the gradients of the shift and the scale."""
     block_affine = repeat_over_block(affine, _BLOCK_SIZE)
     block_size = block_affine.shape[1]
-    n_steps = len(grad_out)
+    spike_size = np.float32(len(grad_out) / n_steps)
     n_neurons = x.shape[1]
     sums = np.zeros((n_threads, 2, block_size), np.float32)
     for thread in prange(len(sums)):
@@ -156,9 +170,10 @@ def _backward(
             _charge_block(x, block_affine, decay, first, length, voltages)
 
             for t in range(n_steps - 1, -1, -1):
+                out_step = t % len(grad_out)  # a rate has only one step
                 for i in range(length):
                     voltage = voltages[t + 1, i]
-                    through_spike = grad_out[t, first + i] * _surrogate_slope(voltage, uses_sigmoid)
+                    through_spike = grad_out[out_step, first + i] * spike_size * _surrogate_slope(voltage, uses_sigmoid)
                     kept_share = np.float32(not _fires(voltage))  # a reset forgets the voltage
                     grad_voltages[t, i] = through_spike + grad_voltages[t + 1, i] * decay * kept_share
 

@@ -25,6 +25,8 @@ def fire_portably(drive: Tensor, neuron: TrainingNeuron, shortcut: Tensor | None
         shortcut: What to add to the spikes, if anything.
     """
     spikes: Tensor = _Fire.apply(drive, neuron)
+    if neuron.gives_rate:
+        spikes = spikes.mean(0, keepdim=True)
     return spikes if shortcut is None else spikes + shortcut
 
 

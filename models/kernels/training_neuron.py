@@ -24,8 +24,15 @@ class TrainingNeuron(NamedTuple):
         steps: The number of time steps in a sample.
         decay: The share of the voltage that is kept from one step to the next.
         uses_sigmoid: Whether the surrogate is the sigmoid. If not, it is the arctangent.
+        gives_rate: Whether the output is one step that holds the mean of the spikes over time, in place of each step's.
     """
 
     steps: int
     decay: float
     uses_sigmoid: bool = False
+    gives_rate: bool = False
+
+    @property
+    def n_output_steps(self) -> int:
+        """The length of the output's time axis."""
+        return 1 if self.gives_rate else self.steps

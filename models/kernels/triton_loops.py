@@ -41,25 +41,38 @@ def forward(
     stride: int,
     decay: float,
     n_steps: tl.constexpr,
+    gives_rate: tl.constexpr,
 ) -> None:
     """Fill `out` with the spikes for the drive `x * scale + shift`, plus the `shortcut` unless that is None.
 
     `stride` is the distance between steps. `x_stride` is the same for `x`, or 0 if `x` is constant.
+    With `gives_rate`, `out` has one step, for the mean of the spikes.
     """
     offsets, is_inside = _tile(tl.program_id(0), n_rows, n_channels)
     x_offsets = offsets
     scale = _load_channels(scales, n_channels)
     shift = _load_channels(shifts, n_channels)
     kept = tl.zeros((_TILE_ROWS, _TILE_CHANNELS), tl.float32)
+    n_spikes = tl.zeros_like(kept)
     for _ in tl.static_range(n_steps):
         voltage = kept + (_load(x + x_offsets, is_inside) * scale + shift)
         kept = voltage * _kept_share(voltage, decay)
-        emitted = (voltage >= _THRESHOLD).to(tl.float32)
-        if shortcut is not None:
-            emitted += _load(shortcut + offsets, is_inside)
-        tl.store(out + offsets, emitted, mask=is_inside)
-        offsets += stride
+        spikes = (voltage >= _THRESHOLD).to(tl.float32)
         x_offsets += x_stride
+        if gives_rate:
+            n_spikes += spikes
+        else:
+            _emit(spikes, shortcut, out, offsets, is_inside)
+            offsets += stride
+    if gives_rate:
+        _emit(n_spikes / n_steps, shortcut, out, offsets, is_inside)
+
+
+@triton.jit
+def _emit(values: tl.tensor, shortcut: tl.tensor, out: tl.tensor, offsets: tl.tensor, is_inside: tl.tensor) -> None:
+    if shortcut is not None:
+        values += _load(shortcut + offsets, is_inside)
+    tl.store(out + offsets, values, mask=is_inside)
 
 
 @triton.jit
@@ -73,14 +86,17 @@ def backward(
     n_rows: int,
     n_channels: int,
     stride: int,
+    spike_size: float,
     decay: float,
     n_steps: tl.constexpr,
     is_constant: tl.constexpr,
     uses_sigmoid: tl.constexpr,
+    gives_rate: tl.constexpr,
 ) -> None:
     """Fill in `grad_drive`, which is shaped like `x`, and `sums`, which is (programs, 2, channels).
 
     Each program takes many tiles. Its two sums over them are those of `grad_drive` and of `grad_drive * x`.
+    `spike_size` is what a spike adds to the output: 1, or 1 / steps in a rate.
     """
     scale = _load_channels(scales, n_channels)
     shift = _load_channels(shifts, n_channels)
@@ -98,10 +114,12 @@ def backward(
             shift,
             zeros,
             stride,
+            spike_size,
             decay,
             n_steps,
             is_constant,
             uses_sigmoid,
+            gives_rate,
         )
         if is_constant:  # a constant drive collects every step's gradient
             tl.store(grad_drive + offsets, grad_sum, mask=is_inside)
@@ -146,10 +164,12 @@ def _from_this_step_on(
     shift: tl.tensor,
     kept: tl.tensor,
     stride: int,
+    spike_size: float,
     decay: float,
     n_steps_left: tl.constexpr,
     is_constant: tl.constexpr,
     uses_sigmoid: tl.constexpr,
+    gives_rate: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Charge the neurons on the way into the recursion, and find their gradients on the way out.
 
@@ -159,24 +179,26 @@ def _from_this_step_on(
     """
     value = _load(x, is_inside)
     voltage = kept + (value * scale + shift)
-    grad = _load(grad_out, is_inside) * _surrogate_slope(voltage, uses_sigmoid)
+    grad = _load(grad_out, is_inside) * spike_size * _surrogate_slope(voltage, uses_sigmoid)
     grad_sum = tl.zeros_like(grad)
     weighted_sum = tl.zeros_like(grad)
     if n_steps_left > 1:
         kept_share = _kept_share(voltage, decay)
         grad_next, grad_sum, weighted_sum = _from_this_step_on(
             x if is_constant else x + stride,
-            grad_out + stride,
+            grad_out if gives_rate else grad_out + stride,
             grad_drive + stride,
             is_inside,
             scale,
             shift,
             voltage * kept_share,
             stride,
+            spike_size,
             decay,
             n_steps_left - 1,
             is_constant,
             uses_sigmoid,
+            gives_rate,
         )
         grad += grad_next * kept_share
     if not is_constant:

@@ -85,9 +85,20 @@ class _Fire(torch.autograd.Function):
         x_stride = 0 if len(x) == 1 else stride
         if shortcut is not None:
             shortcut = shortcut.contiguous()
-        out = x.new_empty(neuron.steps, *x.shape[1:])
+        out = x.new_empty(neuron.n_output_steps, *x.shape[1:])
         triton_loops.forward[_tiles(x[0])](
-            x, scale, shift, shortcut, out, n_rows, n_channels, x_stride, stride, float(neuron.decay), neuron.steps
+            x,
+            scale,
+            shift,
+            shortcut,
+            out,
+            n_rows,
+            n_channels,
+            x_stride,
+            stride,
+            decay=float(neuron.decay),
+            n_steps=neuron.steps,
+            gives_rate=neuron.gives_rate,
         )
 
         ctx.save_for_backward(x, scale, shift)
@@ -116,10 +127,12 @@ class _Fire(torch.autograd.Function):
             n_rows,
             n_channels,
             stride=n_rows * n_channels,
+            spike_size=ctx.neuron.n_output_steps / ctx.neuron.steps,
             decay=float(ctx.neuron.decay),
             n_steps=ctx.neuron.steps,
             is_constant=len(x) == 1,
             uses_sigmoid=ctx.neuron.uses_sigmoid,
+            gives_rate=ctx.neuron.gives_rate,
         )
         grad_bias, grad_weight = sums.sum(0)
 

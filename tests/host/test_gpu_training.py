@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUD
 def trained_weights(replays, **settings):
     data = load_data("digits")
     family = Sew(SewConfig("sew-tiny"))
-    recipe = family.recipe_for(data, Recipe(epochs=3, one_step_epochs=1, shift=1, **settings))
+    recipe = family.recipe_for(data, Recipe(epochs=3, quick_epochs=1, shift=1, **settings))
     torch.manual_seed(0)
     model = family.new_model(data, bits=8).cuda()
     model.has_fixed_pass = replays

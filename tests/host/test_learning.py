@@ -11,11 +11,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import spikerig
 from spikerig.host.data.datasets import load_data
-from spikerig.host.learning import augmentation, fitness, journal, scoring
+from spikerig.host.learning import augmentation, families, fitness, journal, scoring
+from spikerig.host.learning.families import Sew
 from spikerig.host.learning.losses import Loss
+from spikerig.host.learning.recipe import Recipe
 from spikerig.host.learning.robustness import CORRUPTIONS
 from spikerig.host.learning.runs import Run
 from spikerig.host.learning.trainer import Trainer
+from spikerig.models.architectures.sew.config import SewConfig
 
 
 @pytest.fixture(scope="module")
@@ -224,7 +227,7 @@ def test_training_resumes_as_if_unbroken(cli, tmp_path, photos, monkeypatch, pop
     ("options", "n_quick"),
     [({}, 40), ({"bits": 4}, 35), ({"population": "epochs"}, 10), ({"time_weights": (1, 1, 2)}, 40)],
 )
-def test_the_first_epochs_take_one_time_step_but_no_member_does(tmp_path, photos, monkeypatch, options, n_quick):
+def test_the_quick_epochs_take_one_time_step_but_no_member_does(tmp_path, photos, monkeypatch, options, n_quick):
     time_steps = []
     loss = Loss.__call__
 
@@ -234,15 +237,15 @@ def test_the_first_epochs_take_one_time_step_but_no_member_does(tmp_path, photos
 
     monkeypatch.setattr(Loss, "__call__", counting_loss)
     shape = {"model": "sew-tiny", "width": 4, "steps": 3}
-    run = spikerig.train(photos[0], tmp_path, **shape, epochs=5, one_step_epochs=4, batch_size=7, members=4, **options)
+    run = spikerig.train(photos[0], tmp_path, **shape, epochs=5, quick_epochs=4, batch_size=7, members=4, **options)
     assert time_steps == [1] * n_quick + [3] * (50 - n_quick)
     assert run.network().steps == 3
 
 
 @pytest.mark.parametrize("call", [4, 13])
-def test_epochs_of_one_time_step_resume_as_if_unbroken(cli, tmp_path, photos, monkeypatch, call):
+def test_quick_epochs_resume_as_if_unbroken(cli, tmp_path, photos, monkeypatch, call):
     train = ("train", "--data", photos[0], "--model", "sew-tiny", "--width", 4, "--batch-size", 8)
-    train += ("--epochs", 3, "--one-step-epochs", 1, "--out")
+    train += ("--epochs", 3, "--quick-epochs", 1, "--out")
     cli(*train, tmp_path / "whole")
     with monkeypatch.context() as patch:
         patch.setattr(journal, "SAVE_EVERY", 0)
@@ -252,18 +255,57 @@ def test_epochs_of_one_time_step_resume_as_if_unbroken(cli, tmp_path, photos, mo
     assert spikerig.load(tmp_path / "whole") == spikerig.load(tmp_path / "broken")
 
 
-def test_epochs_of_one_time_step_are_refused_where_they_cannot_apply(run_folder, cli, tmp_path):
+@pytest.mark.parametrize(
+    ("settings", "join", "expected"),
+    [
+        ({}, "add", 40),
+        ({"quick_epochs": 0}, "add", 0),
+        ({"epochs": 10}, "add", None),
+        ({"optimizer": "sgd"}, "add", None),
+        ({"pretrain": "a run"}, "add", None),
+        ({}, "iand", None),
+    ],
+)
+def test_most_epochs_of_a_long_run_are_quick_by_default(settings, join, expected):
+    recipe = Recipe(**{"epochs": 50} | settings)
+    assert Sew(SewConfig(join=join)).recipe_for(load_data("digits"), recipe).quick_epochs == expected
+
+
+def test_a_run_that_began_before_quick_epochs_were_the_default_resumes_without_them(cli, tmp_path, photos, monkeypatch):
+    train = ("train", "--data", photos[0], "--model", "sew-tiny", "--width", 4, "--batch-size", 8, "--epochs", 3)
+    cli(*train, "--out", tmp_path / "whole")
+    with monkeypatch.context() as patch:
+        patch.setattr(journal, "SAVE_EVERY", 0)
+        kill_at(patch, Trainer, "train_step", 4)
+        assert cli(*train, "--out", tmp_path / "broken").code == 130
+    monkeypatch.setattr(families, "_MIN_STEPS_FOR_QUICK_EPOCHS", 0)
+    assert "Resuming" in cli(*train, "--out", tmp_path / "broken").stderr
+    cli(*train, "--out", tmp_path / "quick")
+    assert spikerig.load(tmp_path / "broken") == spikerig.load(tmp_path / "whole") != spikerig.load(tmp_path / "quick")
+
+
+def test_validating_less_often_changes_only_the_history(tmp_path, photos):
+    options = {"model": "sew-tiny", "width": 4, "epochs": 5, "population": "parts", "members": 4}
+    every = spikerig.train(photos[0], tmp_path / "a", **options)
+    some = spikerig.train(photos[0], tmp_path / "b", **options, validate_every=2)
+    assert some.network() == every.network()
+    assert [row["epoch"] for row in every.info.training] == list(range(1, 10))
+    assert [row["epoch"] for row in some.info.training] == [2, 4, 5, 6, 7, 8, 9]
+    assert some.info.training[1]["loss"] == every.info.training[3]["loss"]
+
+
+def test_quick_epochs_are_refused_where_they_cannot_apply(run_folder, cli, tmp_path):
     frames = tmp_path / "frames.npz"
     np.savez(frames, x=np.random.default_rng(0).random((40, 3, 2, 6, 6)), y=np.arange(40) % 2)
     refusals = {
-        ("--data", "digits", "--epochs", 1): "epochs with one time step",
+        ("--data", "digits", "--epochs", 1): "quick epochs",
         ("--data", "digits", "--model", "rsnn"): "only for SEW ResNets",
         ("--data", "digits", "--pretrain", run_folder): "random weights",
         ("--data", "digits", "--pretrain", run_folder / "float.snn"): "random weights",
         ("--data", frames): "still pictures",
     }
     for options, words in refusals.items():
-        answer = cli("train", *options, "--one-step-epochs", 1, "--out", tmp_path / "run")
+        answer = cli("train", *options, "--quick-epochs", 1, "--out", tmp_path / "run")
         assert (answer.code, words in answer.stderr) == (2, True), answer.stderr
 
 

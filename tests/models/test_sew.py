@@ -48,6 +48,19 @@ def test_the_fused_neuron_has_spikingjellys_spikes_and_gradients(path, decay, si
     assert_same_gradients(ours, theirs, inputs)
 
 
+@pytest.mark.parametrize("path", ["fused", "cpu", pytest.param("cuda", marks=CUDA)])
+@pytest.mark.parametrize("decay", [1, 0.5])
+def test_a_rate_is_the_mean_of_spikingjellys_spikes(path, decay):
+    torch.manual_seed(0)
+    shapes, device = [(1, 3, 150, 12), (12,), (1, 3, 150, 12)], path.replace("fused", "cpu")
+    x, bias, shortcut = inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
+    kind = TrainingNeuron(5, decay, gives_rate=True)
+    ours = fire_portably(x + bias, kind, shortcut) if path == "cpu" else FUSED[device](x, bias, kind, shortcut)
+    theirs = stock_neuron(decay, sigmoid=False)(x + bias).mean(0) + shortcut
+    torch.testing.assert_close(ours, theirs)
+    assert_same_gradients(ours, theirs, inputs)
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=CUDA)])
 @pytest.mark.parametrize("n_steps", [1, 5])
 def test_the_fused_batch_norm_is_torchs(n_steps, device):

@@ -24,12 +24,16 @@ def results(fire, x, bn, neuron, shortcut, upstream, uses_statistics):
 
 torch.manual_seed(0)
 triton_neuron._MAX_SUMMING_PROGRAMS = 4  # so that each takes several tiles
-for n_input_steps, neuron in (1, TrainingNeuron(4, 0.5)), (3, TrainingNeuron(3, 1, True)), (1, TrainingNeuron(1, 1)):
+for n_input_steps, neuron in [
+    (1, TrainingNeuron(4, 0.5)),
+    (3, TrainingNeuron(3, 1, uses_sigmoid=True)),
+    (1, TrainingNeuron(4, 1, gives_rate=True)),
+]:
     for uses_statistics in False, True:
         x = (torch.randn(n_input_steps, 3, 5, 3, 70) + 1).requires_grad_()
         bn = torch.nn.BatchNorm2d(70)
         torch.nn.init.uniform_(bn.weight, 0.5, 2)
-        upstream = torch.randn(neuron.steps, *x.shape[1:])
+        upstream = torch.randn(neuron.n_output_steps, *x.shape[1:])
         shortcut = None if uses_statistics else torch.randn_like(upstream).requires_grad_()
         arguments = x, bn, neuron, shortcut, upstream, uses_statistics
         expected = results(fused_neuron.fire, *arguments)
@@ -50,7 +54,7 @@ def test_they_compile_for_a_gpu(name):
     from spikerig.models.kernels import triton_loops
 
     kernel = getattr(triton_loops, name)
-    values = {"n_steps": 4, "is_constant": False, "uses_sigmoid": True}
+    values = {"n_steps": 4, "is_constant": False, "uses_sigmoid": True, "gives_rate": False}
     constants = {parameter.name: values[parameter.name] for parameter in kernel.params if parameter.is_constexpr}
     types = {parameter.name: parameter.annotation_type or "*bf16" for parameter in kernel.params}
     source = ASTSource(kernel, types | dict.fromkeys(constants, "constexpr"), constants)

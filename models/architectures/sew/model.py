@@ -124,9 +124,9 @@ class SewResNet(Trainable):
         # larger by a factor of the number of pixels.
         self.head_grid = Grid(clip[HEAD] / weight_max * lowering.n_pooled_pixels(chip), weight_max)
 
-    def use_one_time_step(self, is_wanted: bool) -> None:
+    def pass_on_rates(self, is_wanted: bool) -> None:
         for layer in self.layers:
-            layer.neuron = layer.neuron._replace(steps=1 if is_wanted else self.config.steps)
+            layer.neuron = layer.neuron._replace(gives_rate=is_wanted)
 
     def parameter_groups(self) -> ParameterGroups:
         return ParameterGroups(
