@@ -17,8 +17,8 @@ from typing import NamedTuple
 ROOT = Path(__file__).parent.parent
 TESTS = [ROOT / "tests" / name for name in ("sim/test_cuda.py", "models/test_sew.py", "host/test_gpu_training.py")]
 SPIKERIG = [sys.executable, "-m", "spikerig"]
-# The paper's augmentation, with our optimiser, a loss at each step, and a batch that fills a large GPU.
-RECIPE = "--model sew18 --batch-size 512 --shift 4 --flip --mixup 0.2 --autoaugment --time-weights 1,1,1,1"
+# The paper's neurons and augmentation, with our optimiser and a batch that fills a large GPU.
+RECIPE = "--model sew18 --neuron lif --batch-size 512 --shift 4 --flip --mixup 0.2 --autoaugment"
 QUICK_SHARE = 0.7  # of the epochs
 N_VALIDATIONS = 12
 TRIAL_EPOCHS = 20

@@ -17,7 +17,9 @@ from __future__ import annotations
 import math
 
 import numpy as np
+import torch
 from numba import prange
+from torch import Tensor, nn
 
 from spikerig.models.kernels.neuron_blocks import (
     N_SHARES,
@@ -49,6 +51,13 @@ _CONSTANT = 2
 
 _BLOCK_SIZE = 512  # in neurons: so few that the channels' values, repeated over a block, fit the first-level cache
 _ROUGH_MEAN_PIXELS = 61  # the most pixels that are sampled for a first estimate of the mean
+
+
+def parts_of(norm: nn.BatchNorm2d | Tensor) -> tuple[Tensor, Tensor, nn.BatchNorm2d | None]:
+    """Return the weight and the bias of `norm`, and the batch norm itself unless `norm` is only a bias."""
+    if isinstance(norm, Tensor):
+        return torch.ones_like(norm), norm, None
+    return norm.weight, norm.bias, norm
 
 
 @kernel()

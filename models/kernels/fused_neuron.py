@@ -53,11 +53,8 @@ def fire(x: Tensor, norm: nn.BatchNorm2d | Tensor, neuron: TrainingNeuron, short
         neuron: The neurons' settings.
         shortcut: What to add to the spikes, if anything.
     """
-    spikes: Tensor
-    if isinstance(norm, Tensor):
-        spikes = _Fire.apply(x.contiguous(), torch.ones_like(norm), norm, shortcut, None, neuron)
-    else:
-        spikes = _Fire.apply(x.contiguous(), norm.weight, norm.bias, shortcut, norm, neuron)
+    weight, bias, bn = batch_norm.parts_of(norm)
+    spikes: Tensor = _Fire.apply(x.contiguous(), weight, bias, shortcut, bn, neuron)
     return spikes
 
 

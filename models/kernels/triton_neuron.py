@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from spikerig.models.kernels import batch_norm
 from spikerig.models.kernels.training_neuron import TrainingNeuron
 
 _MAX_STEPS = 16  # the compiler unrolls the loop over time, and more steps would not fit in the registers
@@ -39,11 +40,8 @@ def fire(x: Tensor, norm: nn.BatchNorm2d | Tensor, neuron: TrainingNeuron, short
         neuron: The neurons' settings.
         shortcut: What to add to the spikes, if anything.
     """
-    spikes: Tensor
-    if isinstance(norm, Tensor):
-        spikes = _Fire.apply(x.contiguous(), torch.ones_like(norm), norm, shortcut, None, neuron)
-    else:
-        spikes = _Fire.apply(x.contiguous(), norm.weight, norm.bias, shortcut, norm, neuron)
+    weight, bias, bn = batch_norm.parts_of(norm)
+    spikes: Tensor = _Fire.apply(x.contiguous(), weight, bias, shortcut, bn, neuron)
     return spikes
 
 
