@@ -133,21 +133,21 @@ class StageRunner:
         for _ in progress.track(range(trainer.step, trainer.n_steps), stage.name.capitalize()):
             trainer.train_step()
             state.seconds = time.perf_counter() - start_time
-            epoch, steps_into_epoch = divmod(trainer.step, trainer.steps_per_epoch)
-            validates = False
-            if steps_into_epoch == 0:
-                loss = trainer.end_epoch()
-                validates = epoch % stage.recipe.validate_every == 0 or trainer.step == trainer.n_steps
-            if validates:
-                self._validate(stage, trainer, loss, validation, state)
-            if validates or self.journal.is_due:
+            ends_epoch = trainer.step % trainer.steps_per_epoch == 0
+            has_validated = ends_epoch and self._end_epoch(stage, trainer, validation, state)
+            if has_validated or self.journal.is_due:
                 self.journal.save(_to_bytes(state, trainer))
 
-    def _validate(self, stage: Stage, trainer: Trainer, loss: float, validation: Split, state: RunState) -> None:
-        """Score the integer network on the validation split, and report the epoch, whose mean loss was `loss`."""
+    def _end_epoch(self, stage: Stage, trainer: Trainer, validation: Split, state: RunState) -> bool:
+        """End an epoch. If validation is due, score the integer network and report it. Return whether it was due."""
+        loss = trainer.end_epoch()
+        epoch = trainer.step // trainer.steps_per_epoch  # within this stage
+        is_due = epoch % stage.recipe.validate_every == 0 or epoch == stage.recipe.epochs
+        if not is_due:
+            return False
+
         accuracy = score(trainer.model.integer_network(), validation, fastest_target()).accuracy
         figures = {"loss": loss, "validation_accuracy": accuracy}
-        epoch = trainer.step // trainer.steps_per_epoch  # within this stage
         epoch_of_run = self._earlier_epochs + epoch
         state.history.append({"epoch": epoch_of_run, **figures, "seconds": round(state.seconds, 1)})
 
@@ -157,6 +157,7 @@ class StageRunner:
             f"{stage.name.capitalize()}, epoch {epoch}/{stage.recipe.epochs}: "
             f"loss {loss:.3f}, validation {measure.title} {measure.show(accuracy)}"
         )
+        return True
 
 
 def _taught_targets(stage: Stage, indices: Array, n_classes: int) -> Array | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -42,12 +43,12 @@ class Line(NamedTuple):
 Part: TypeAlias = Line | Table
 
 
-class Printable:
+class Printable(ABC):
     """A result that prints as its `printout`, and that a notebook shows as HTML."""
 
+    @abstractmethod
     def printout(self) -> list[Part]:
         """Return the lines and the tables that describe this object."""
-        raise NotImplementedError
 
     def __str__(self) -> str:
         return as_text(self.printout())
